@@ -1,8 +1,12 @@
 //! PyTorch's c10d TCPStore protocol. `docs/protocols/pytorch.md` gives the format.
 
 mod decode;
+mod encode;
+mod reply;
 
 pub use decode::{Decoder, Request};
+pub use encode::Encoder;
+pub use reply::{Reply, ReplyDecoder, ReplyShape};
 
 /// What follows [`Opcode::Validate`], as a little-endian `u32`.
 pub const MAGIC: u32 = 0x3C85_F7CE;
