@@ -1,0 +1,1 @@
+"""What the tests share: framework installs, servers and a raw protocol client."""

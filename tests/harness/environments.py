@@ -1,0 +1,113 @@
+"""Python environments holding the real frameworks, each installed on first use.
+
+As a script, installs the named environments and prints the directory of each. It uses the
+standard library alone, because it also installs pytest.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Packages from conda-forge, or from PyPI for the Python that runs this file."""
+
+    conda: tuple[str, ...] = ()
+    pypi: tuple[str, ...] = ()
+
+
+def conda_pytorch(version: str) -> Environment:
+    # A quarter the size of PyPI's build, which brings CUDA. These releases predate NumPy 2.
+    return Environment(conda=(f"pytorch-cpu={version}", "python=3.10", "numpy<2"))
+
+
+ENVIRONMENTS = {
+    "linters": Environment(pypi=("ruff==0.17.8", "mypy==2.5.0")),
+    "torch-1.13": conda_pytorch("1.13.1"),
+    "torch-2.1": conda_pytorch("2.1.2"),
+    "torch-2.3": conda_pytorch("2.3.0"),
+    # pytest itself runs here, so tests import the current PyTorch directly.
+    "torch-2.16": Environment(pypi=("torch==2.16.0", "numpy", "pytest<10", "pytest-timeout<3")),
+    "paddle-2.6": Environment(pypi=("paddlepaddle==2.6.2", "numpy<2", "setuptools<80")),
+    "paddle-3.3": Environment(pypi=("paddlepaddle==3.3.1", "setuptools<80")),
+    "xgboost-2.1": Environment(pypi=("xgboost-cpu==2.1.4",)),
+    "xgboost-3.2": Environment(pypi=("xgboost-cpu==3.2.0",)),
+}
+
+
+class InstallError(Exception):
+    pass
+
+
+def cache_directory() -> Path:
+    if override := os.environ.get("MUSTER_TESTS_CACHE"):
+        return Path(override).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "muster-tests"
+
+
+def python(name: str) -> Path:
+    """The interpreter of the named environment."""
+    return install(name) / "bin" / "python"
+
+
+def install(name: str) -> Path:
+    """The directory of the named environment, complete by the time this returns."""
+    environment = ENVIRONMENTS[name]
+    # Editing a row of the table gives it a new directory, so a stale install is never used.
+    digest = hashlib.sha256(repr(environment).encode()).hexdigest()[:8]
+    prefix = cache_directory() / f"{name}-{digest}"
+    complete = prefix / ".complete"
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+
+    with open(f"{prefix}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # A virtual environment dies with the interpreter that it links to.
+        if complete.exists() and (prefix / "bin" / "python").exists():
+            return prefix
+        commands = install_commands(name, prefix)
+        print(f"installing {name} into {prefix}", file=sys.stderr, flush=True)
+        if prefix.exists():
+            complete.unlink(missing_ok=True)
+            shutil.rmtree(prefix)
+        for command in commands:
+            # The installer inherits the lock, in case it outlives us.
+            status = subprocess.call(command, stdout=sys.stderr, pass_fds=[lock.fileno()])
+            if status != 0:
+                raise InstallError(f"cannot install {name}: `{' '.join(command)}` failed")
+        complete.touch()
+    return prefix
+
+
+def install_commands(name: str, prefix: Path) -> list[list[str]]:
+    environment = ENVIRONMENTS[name]
+    if not environment.conda:
+        commands = [[sys.executable, "-m", "venv", str(prefix)]]
+    elif micromamba := shutil.which("micromamba"):
+        options = ["--yes", "--quiet", "--no-pyc", "--override-channels", "--channel=conda-forge"]
+        commands = [[micromamba, "create", *options, f"--prefix={prefix}", *environment.conda]]
+    else:
+        raise InstallError(f"{name} comes from conda-forge: install micromamba and put it on PATH")
+    if environment.pypi:
+        pip = [str(prefix / "bin" / "python"), "-m", "pip", "install"]
+        commands.append([*pip, "--quiet", "--no-compile", "--no-cache-dir", *environment.pypi])
+    return commands
+
+
+def main(names: list[str]) -> None:
+    if not names or not set(names) <= set(ENVIRONMENTS):
+        sys.exit(f"usage: {sys.argv[0]} NAME...\nnames: {' '.join(ENVIRONMENTS)}")
+    try:
+        for name in names:
+            print(install(name))
+    except InstallError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,33 @@
+"""musterd and PyTorch's own server give the same replies to random requests."""
+
+import contextlib
+
+import pytest
+
+from harness.musterd import Musterd
+from harness.pytorch_wire import Connection, Op, request
+from harness.random_script import random_script
+from harness.replay import Send, assert_same_replies
+
+STEPS = 3000
+
+
+def test_a_random_script_gets_the_same_bytes(seed, stock, musterd):
+    print(f"to repeat: tests/run -k same_bytes --seeds {seed}:{seed + 1}")
+    assert_same_replies(random_script(seed, STEPS), stock, musterd)
+
+
+def test_a_script_has_every_request_and_splits_and_releases():
+    sends = [step for step in random_script(0, STEPS) if isinstance(step, Send)]
+    # Every connection opens with VALIDATE.
+    assert {Op.VALIDATE} | {each.op for step in sends for each in step.requests} == set(Op)
+    assert {step.requests[-1].op for step in sends if step.parks} == {Op.WAIT, Op.BARRIER}
+    assert any(len(step.releases) > 1 for step in sends)
+    assert any(step.cuts for step in sends)
+
+
+def test_a_planted_difference_is_caught(stock):
+    with Musterd(io="epoll") as server, contextlib.closing(Connection(server.connect())) as planter:
+        planter.call(request(Op.ADD, b"/planted", 1))
+        with pytest.raises(AssertionError, match="replies differ at step"):
+            assert_same_replies(random_script(0, STEPS), stock, server)
