@@ -1,0 +1,49 @@
+//! What the kernel allows this process, and whether that is enough.
+//!
+//! `facts` reads the host, `judgement` weighs it without any I/O, and `report` says the result.
+
+mod facts;
+mod judgement;
+mod report;
+mod usage;
+
+use std::io;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::settings::Settings;
+
+pub use report::Report;
+pub use usage::{ListenOverflows, ProcessUsage, listen_overflows, process_usage};
+
+/// Descriptors that ranks may not take, so that the admin port answers and files open when the
+/// server is full.
+pub const DESCRIPTORS_RESERVED: u64 = 256;
+
+/// Raises the soft limit on open files to the hard one, and returns the limit now in force.
+pub fn raise_open_file_limit() -> u64 {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    // If this is refused the old limit stands, and the check reports it if it is too low.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+    open_file_limit()
+}
+
+fn open_file_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Weighs this host against `settings`. Call [`raise_open_file_limit`] first. `io_uring` is the
+/// outcome of trying to set up a ring.
+pub fn check(settings: &Settings, io_uring: &io::Result<()>) -> Report {
+    judgement::judge(settings, &facts::Facts::read(), io_uring)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_open_file_limit_ends_up_at_the_hard_one() {
+        assert_eq!(Some(raise_open_file_limit()), getrlimit(Resource::Nofile).maximum);
+    }
+}

@@ -1,0 +1,94 @@
+//! What can be chosen for one job, in a `[[standing]]` table or through the job API.
+
+use std::net::IpAddr;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobOptions {
+    /// How many ranks the job should have, so that a diagnosis can name the missing ones.
+    #[serde(deserialize_with = "ranks")]
+    pub ranks: Option<u32>,
+    /// Whether the job may outgrow its home reactor.
+    pub spread: bool,
+    /// Where clients may connect from. Empty means anywhere.
+    #[serde(deserialize_with = "networks")]
+    pub networks: Vec<IpNet>,
+}
+
+impl Default for JobOptions {
+    fn default() -> Self {
+        Self { ranks: None, spread: true, networks: Vec::new() }
+    }
+}
+
+fn ranks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    match Option::deserialize(deserializer)? {
+        Some(0) => Err(D::Error::custom("ranks must be at least 1")),
+        ranks => Ok(ranks),
+    }
+}
+
+fn networks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
+    let texts = Vec::<String>::deserialize(deserializer)?;
+    texts.iter().map(|text| network(text).map_err(D::Error::custom)).collect()
+}
+
+/// Gives each network one spelling, so that equal options compare equal.
+fn network(text: &str) -> Result<IpNet, String> {
+    let text = text.trim();
+    let refusal = || format!("{text:?} is not a network such as 10.0.0.0/8, or an IP address");
+    // `IpNet` alone takes 010.0.0.0, which other tools read as octal.
+    let address = text.split_once('/').map_or(text, |(address, _)| address);
+    let address: IpAddr = address.parse().map_err(|_| refusal())?;
+    let network = if text.contains('/') {
+        text.parse().map_err(|_| refusal())?
+    } else {
+        IpNet::from(address)
+    };
+    Ok(match (network.trunc(), address.to_canonical()) {
+        (IpNet::V6(mapped), IpAddr::V4(address)) if mapped.prefix_len() >= 96 => {
+            Ipv4Net::new_assert(address, mapped.prefix_len() - 96).trunc().into()
+        }
+        (network, _) => network,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_survive_a_trip_through_json() {
+        let networks = vec![network("10.0.0.0/8").unwrap()];
+        for options in
+            [JobOptions::default(), JobOptions { ranks: Some(4), spread: false, networks }]
+        {
+            let json = serde_json::to_string(&options).unwrap();
+            assert_eq!(serde_json::from_str::<JobOptions>(&json).unwrap(), options);
+        }
+        assert!(serde_json::from_str::<JobOptions>("{}").unwrap().spread);
+    }
+
+    #[test]
+    fn a_network_has_one_spelling() {
+        for (given, kept) in [
+            ("10.1.2.3", "10.1.2.3/32"),
+            ("10.1.2.3/8", "10.0.0.0/8"),
+            ("fd00::1", "fd00::1/128"),
+            ("::ffff:10.1.2.3/112", "10.1.0.0/16"),
+        ] {
+            assert_eq!(network(given).unwrap().to_string(), kept);
+        }
+    }
+
+    #[test]
+    fn doubtful_networks_are_refused() {
+        for text in ["", "10/8", "10.0.0.0/33", "010.0.0.0/8", "node7"] {
+            assert!(network(text).is_err(), "{text}");
+        }
+    }
+}
