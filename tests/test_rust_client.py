@@ -1,12 +1,17 @@
-"""The Rust client's tour of every operation, which checks its own results."""
+"""The Rust client's tour of every operation, which checks each answer itself."""
 
-import contextlib
+from harness.processes import binary, run
 
-from harness.processes import binary
-from harness.pytorch_wire import Connection, Op, request
+PASSED = ["blocking: ok", "tokio: ok", "tokio-uring: ok"]
+
+
+def tour(server):
+    return binary("examples/tour"), f"{server.address.host}:{server.address.port}"
 
 
 def test_the_tour_passes_against_the_stock_server(stock):
-    stock.run_beside(binary("examples/tour"), "{}:{}".format(*stock.address))
-    with contextlib.closing(Connection(stock.connect())) as connection:
-        assert connection.call(request(Op.GETNUMKEYS)) != bytes(8), "the tour left no key here"
+    assert stock.run_beside(*tour(stock)).splitlines() == PASSED
+
+
+def test_the_tour_passes_against_musterd(musterd):
+    assert run(*tour(musterd)).splitlines() == PASSED

@@ -1,15 +1,17 @@
 """Every method of the current PyTorch's TCPStore, against musterd."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch.distributed import DistError, DistStoreError, PrefixStore, QueueEmptyError, TCPStore
 
 from harness.musterd import Musterd
-from harness.processes import PATIENCE_SECONDS
+from harness.processes import NO_DNS, PATIENCE_SECONDS
 
 PATIENT = timedelta(seconds=PATIENCE_SECONDS)
 # Only for waits that nothing will ever release.
@@ -18,6 +20,12 @@ BRIEF = timedelta(milliseconds=20)
 
 def connect(server, **options):
     return TCPStore(*server.address, is_master=False, timeout=PATIENT, **options)
+
+
+@pytest.fixture(autouse=True)
+def no_dns():
+    with mock.patch.dict(os.environ, NO_DNS):
+        yield
 
 
 @pytest.fixture

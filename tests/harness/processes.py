@@ -17,6 +17,9 @@ PATIENCE_SECONDS = 120
 # A command prefix: the child goes when we do, even if a time-out ends pytest without clean-up.
 DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 
+# PyTorch asks DNS for the name of even a loopback peer. This keeps the query from being sent.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
+
 
 @functools.cache
 def binary(name):
@@ -29,7 +32,7 @@ def binary(name):
 def environment(**variables):
     """Our environment, less the settings of a Muster that the developer may be running."""
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("MUSTER_")}
-    return inherited | variables
+    return inherited | NO_DNS | variables
 
 
 def run(*command, **variables):

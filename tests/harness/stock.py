@@ -6,7 +6,7 @@ import sys
 import warnings
 
 from harness.musterd import Address
-from harness.processes import DIE_WITH_PARENT, PATIENCE_SECONDS, PROGRAMS, run
+from harness.processes import DIE_WITH_PARENT, PATIENCE_SECONDS, PROGRAMS, environment, run
 
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
 
@@ -24,7 +24,7 @@ class Stock:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._control.settimeout(PATIENCE_SECONDS)
         with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs)
+            self._process = subprocess.Popen(command, stdin=theirs, env=environment())
         return self
 
     def __exit__(self, *_):
