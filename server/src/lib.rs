@@ -1,1 +1,24 @@
-//! The server.
+//! Muster's server. This library exists for the `musterd` binary, for `bench` and for tests;
+//! nothing in it is a stable interface.
+//!
+//! Dependencies point one way: `admin` and `reactor` do the I/O and call `dialect`, which calls
+//! `jobs` and `store`. `docs/architecture.md` follows a wait through all of them.
+
+#[macro_use]
+mod labels;
+
+mod admin;
+pub mod dialect;
+mod host;
+pub mod jobs;
+mod logging;
+mod process;
+pub mod reactor;
+mod server;
+pub mod settings;
+pub mod store;
+mod sync;
+
+pub use process::main;
+pub use server::{Server, StartError};
+pub use settings::Settings;

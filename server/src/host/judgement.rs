@@ -5,7 +5,7 @@ use std::io;
 
 use rustix::io::Errno;
 
-use super::DESCRIPTORS_RESERVED;
+use super::descriptors_kept_back;
 use super::facts::{Facts, Ports};
 use super::report::{Finding, Report, Verdict};
 use crate::settings::{IoChoice, Settings};
@@ -16,7 +16,7 @@ pub(super) fn judge(settings: &Settings, facts: &Facts, io_uring: &io::Result<()
         // Every rank dials at the same instant, and each queue may have to hold them all.
         queue("net.core.somaxconn", facts.somaxconn, ranks),
         queue("net.ipv4.tcp_max_syn_backlog", facts.syn_backlog, ranks),
-        open_files(facts, ranks),
+        open_files(facts, ranks + descriptors_kept_back(settings) + settings.standing.len() as u64),
         ring(settings.io, facts, io_uring),
         ephemeral_overlap(settings, facts),
     ];
@@ -37,8 +37,7 @@ fn queue(sysctl: &'static str, found: Option<u64>, ranks: u64) -> Finding {
     at_least(sysctl, found, ranks, format!("sysctl -w {sysctl}={ranks}"))
 }
 
-fn open_files(facts: &Facts, ranks: u64) -> Finding {
-    let needed = ranks + DESCRIPTORS_RESERVED;
+fn open_files(facts: &Facts, needed: u64) -> Finding {
     let mut fix = format!(
         "ulimit -n {needed} (as root; systemd: LimitNOFILE={needed}; \
          Docker: --ulimit nofile={needed})"
@@ -163,7 +162,7 @@ mod tests {
         Facts {
             somaxconn: Some(1024),
             syn_backlog: Some(1024),
-            open_files: 1280,
+            open_files: 1024 + descriptors_kept_back(&Settings::default()) + 1,
             nr_open: Some(1 << 20),
             ephemeral_ports: Some(32768..=60999),
             reserved_ports: Some(vec![]),
@@ -188,7 +187,8 @@ mod tests {
         assert_says(&report, "found 1024; needs 1025");
         assert_says(&report, "sysctl -w net.core.somaxconn=1025");
         assert_says(&report, "sysctl -w net.ipv4.tcp_max_syn_backlog=1025");
-        assert_says(&report, "sysctl -w fs.nr_open=1281; ulimit -n 1281");
+        let files = host().open_files + 1;
+        assert_says(&report, &format!("sysctl -w fs.nr_open={files}; ulimit -n {files}"));
         assert_says(&report, "3 to fix");
     }
 

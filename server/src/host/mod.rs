@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::settings::Settings;
 
 pub use report::Report;
-pub use usage::{ListenOverflows, ProcessUsage, listen_overflows, process_usage};
+pub use usage::{listen_overflows, process_usage};
 
 /// Descriptors that ranks may not take, so that the admin port answers and files open when the
 /// server is full.
@@ -26,6 +26,25 @@ pub fn raise_open_file_limit() -> u64 {
     // If this is refused the old limit stands, and the check reports it if it is too low.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
     open_file_limit()
+}
+
+/// How many descriptors jobs may have between them, for their ports and their connections.
+pub fn descriptors_for_jobs(settings: &Settings) -> u64 {
+    open_file_limit().saturating_sub(descriptors_kept_back(settings))
+}
+
+/// The reserve, and each reactor's ring and doorbell.
+fn descriptors_kept_back(settings: &Settings) -> u64 {
+    DESCRIPTORS_RESERVED + 2 * settings.reactors as u64
+}
+
+/// Sizes the descriptor table now. Once a process has threads, each doubling of the table stalls
+/// the thread that causes it for an RCU grace period, which would happen in mid-storm.
+pub fn presize_descriptor_table() {
+    /// Eight bytes each, in the kernel.
+    const DESCRIPTORS_MAX: u64 = 1 << 20;
+    let highest = open_file_limit().min(DESCRIPTORS_MAX).saturating_sub(1);
+    rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32).ok();
 }
 
 fn open_file_limit() -> u64 {

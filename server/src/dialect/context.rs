@@ -1,0 +1,94 @@
+//! What a reactor lends a dialect, and what the dialect asks for in return.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use muster_wire::Limits;
+
+use super::{Budget, Outbox};
+use crate::jobs::Job;
+use crate::store::{Address, Satisfied, Wakes};
+
+pub struct Context<'a> {
+    pub job: &'a Job,
+    pub limits: &'a Limits,
+    pub now: Instant,
+    /// This connection, with a tag of 0.
+    pub address: Address,
+    pub peer: SocketAddr,
+    pub outbox: &'a mut Outbox,
+    pub budget: &'a mut Budget,
+    pub effects: &'a mut Effects,
+}
+
+impl Context<'_> {
+    #[inline]
+    pub fn wake(&mut self, satisfied: Satisfied) {
+        self.budget.spend(satisfied.wake(&mut self.effects.wakes));
+    }
+}
+
+/// Everything besides replies that a reactor must carry out once the dialect returns.
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub wakes: Wakes,
+    pub socket: Vec<Effect>,
+    /// How long each wait that has just ended was parked.
+    pub parked: Vec<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Read no more, send what has been written, and close.
+    Close,
+    /// However the connection ends from now on, the peer sees a reset and not an end of stream.
+    ResetOnClose,
+    /// Acknowledge what has arrived now, for a peer whose Nagle algorithm is holding the rest.
+    QuickAck,
+    /// Step the session at this time, even with no input. It replaces an earlier timer.
+    Timer(Instant),
+    Dial(Dial),
+}
+
+/// A connection to open, write to once, and close.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dial {
+    pub to: SocketAddr,
+    pub message: Vec<u8>,
+}
+
+/// How far one call to a session got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// One request is done, or parked. Its `bytes` come off the front of the input.
+    Served { operation: Operation, bytes: usize },
+    /// Nothing more can be done until bytes or a wake-up arrive.
+    Idle,
+    /// The budget ran out in the middle of something. Call again with the same input.
+    Paused,
+}
+
+labels! {
+    /// The `operation` label of the request histogram, shared by all dialects.
+    pub enum Operation {
+        Validate => "validate",
+        Set => "set",
+        CompareSet => "compare_set",
+        Get => "get",
+        Add => "add",
+        Check => "check",
+        Wait => "wait",
+        NumKeys => "num_keys",
+        DeleteKey => "delete_key",
+        Append => "append",
+        MultiGet => "multi_get",
+        MultiSet => "multi_set",
+        CancelWait => "cancel_wait",
+        Ping => "ping",
+        QueuePush => "queue_push",
+        QueuePop => "queue_pop",
+        QueueLen => "queue_len",
+        ListKeys => "list_keys",
+        Barrier => "barrier",
+    }
+}

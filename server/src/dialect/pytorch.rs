@@ -1,0 +1,238 @@
+//! PyTorch's TCPStore. `docs/protocols/pytorch.md` says where this differs from the stock server.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use muster_wire::pytorch::{
+    Decoder, NOT_READY, READY, Request, STARTUP_KEY, STOP_WAITING, WAIT_CANCELED,
+};
+
+use super::client::{Progress, StoreClient, finished};
+use super::{Context, Operation, Step};
+use crate::jobs::Refusal;
+use crate::store::{Arrival, Key, Store, Swap, Wait};
+
+#[derive(Default)]
+pub struct PyTorch {
+    decoder: Decoder,
+    validated: bool,
+    /// Opened by the first request that is not part of the handshake.
+    client: Option<StoreClient>,
+    waits: Waits,
+}
+
+/// Replies carry no request id, so a connection can park only one wait.
+#[derive(Default)]
+struct Waits {
+    parked: Option<Wait>,
+    /// A key of the wait that was cancelled last, and when that wait began. Some clients wait in
+    /// ten-second slices, and an operator wants to know how long they have been at it in all.
+    cancelled: Option<(Key, Instant)>,
+}
+
+impl PyTorch {
+    pub fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
+        if let Some(client) = &mut self.client {
+            if let Progress::Paused = client.withdraw(cx) {
+                return Ok(Step::Paused);
+            }
+            if !client.is_mid_request() {
+                self.waits.answer_if_released(cx);
+            }
+        }
+        let Some((request, bytes)) = self.decoder.decode(input, cx.limits)? else {
+            return Ok(Step::Idle);
+        };
+        let Progress::Done(operation) = self.serve(request, cx)? else { return Ok(Step::Paused) };
+        self.decoder.next_request();
+        Ok(Step::Served { operation, bytes })
+    }
+
+    pub fn leave(&mut self, cx: &mut Context<'_>) -> Progress<()> {
+        let Some(client) = &mut self.client else { return Progress::Done(()) };
+        if let Some(wait) = self.waits.parked.take() {
+            client.abandon(wait, cx);
+        }
+        client.leave(cx)
+    }
+
+    fn serve(
+        &mut self,
+        request: Request<'_>,
+        cx: &mut Context<'_>,
+    ) -> Result<Progress<Operation>, Refusal> {
+        let Self { validated, client, waits, .. } = self;
+        let starts_a_launch = matches!(request, Request::Add { key: STARTUP_KEY, delta: 1 });
+        macro_rules! client {
+            () => {
+                client.get_or_insert_with(|| StoreClient::open(cx, starts_a_launch))
+            };
+        }
+
+        Ok(Progress::Done(match request {
+            Request::Validate if *validated => return Err(Refusal::Misuse("a second VALIDATE")),
+            Request::Validate => {
+                *validated = true;
+                Operation::Validate
+            }
+            Request::Ping { nonce } => {
+                cx.outbox.put(&nonce);
+                Operation::Ping
+            }
+            Request::Set { key, value } => {
+                let satisfied = client!().store.set(key, value)?;
+                cx.wake(satisfied);
+                Operation::Set
+            }
+            Request::Append { key, value } => {
+                let satisfied = client!().store.append(key, value, cx.limits.value_bytes_max)?;
+                cx.wake(satisfied);
+                Operation::Append
+            }
+            Request::MultiSet { pairs } => {
+                finished!(client!().set_all(pairs, cx)?);
+                Operation::MultiSet
+            }
+            Request::CompareSet { key, expected, desired } => {
+                match client!().store.compare_set(key, expected, desired)? {
+                    Swap::Stored(value, satisfied) => {
+                        cx.outbox.put_value(&value);
+                        cx.wake(satisfied);
+                    }
+                    Swap::Differs(current) => cx.outbox.put_value(&current),
+                    // Odd, but clients and PyTorch's own tests count on it.
+                    Swap::Absent => cx.outbox.put_blob(expected),
+                }
+                Operation::CompareSet
+            }
+            Request::Add { key, delta } => {
+                let (total, satisfied) = client!().store.add(key, delta)?;
+                cx.outbox.put(&total.to_le_bytes());
+                cx.wake(satisfied);
+                Operation::Add
+            }
+            Request::Get { key } => {
+                reply_with_value(&client!().store, key, cx);
+                Operation::Get
+            }
+            Request::MultiGet { keys } => {
+                finished!(client!().read_each(keys, cx, |store, key, cx| {
+                    reply_with_value(store, key, cx);
+                    ControlFlow::Continue(())
+                }));
+                Operation::MultiGet
+            }
+            Request::Check { keys } => {
+                let ready = finished!(client!().check(keys, cx));
+                cx.outbox.put(&[if ready { READY } else { NOT_READY }]);
+                Operation::Check
+            }
+            Request::NumKeys => {
+                let count = client!().store.value_count();
+                cx.outbox.put_u64(count as u64);
+                Operation::NumKeys
+            }
+            Request::ListKeys => {
+                finished!(client!().list_keys(cx));
+                Operation::ListKeys
+            }
+            Request::DeleteKey { key } => {
+                let removed = client!().store.delete(key);
+                cx.outbox.put_u64(removed.into());
+                Operation::DeleteKey
+            }
+            Request::QueuePush { key, value } => {
+                client!().store.push(key, value, &mut cx.effects.wakes)?;
+                Operation::QueuePush
+            }
+            Request::QueuePop { key } => {
+                match client!().store.pop(key) {
+                    Some((item, length_before)) => {
+                        cx.outbox.put_u64(length_before as u64);
+                        cx.outbox.put_value(&item);
+                    }
+                    None => cx.outbox.put_u64(0),
+                }
+                Operation::QueuePop
+            }
+            Request::QueueLen { key } => {
+                let length = client!().store.queue_len(key);
+                cx.outbox.put_u64(length as u64);
+                Operation::QueueLen
+            }
+            Request::Wait { keys } => {
+                let since = waits.begin(keys, cx)?;
+                let wait = finished!(client!().wait(keys, cx.address, since, cx)?);
+                waits.park(wait, cx);
+                Operation::Wait
+            }
+            Request::Barrier { key, world_size } => {
+                let since = waits.begin([key], cx)?;
+                match client!().store.arrive(key, world_size, cx.address, since)? {
+                    Arrival::Parked(wait) => waits.park(Some(wait), cx),
+                    Arrival::Passed(satisfied) => {
+                        waits.park(None, cx);
+                        cx.wake(satisfied);
+                    }
+                }
+                Operation::Barrier
+            }
+            Request::CancelWait => {
+                waits.cancel(client!(), cx);
+                Operation::CancelWait
+            }
+        }))
+    }
+}
+
+/// A key with no value reads as an empty one.
+#[inline]
+fn reply_with_value(store: &Store, key: &[u8], cx: &mut Context<'_>) {
+    store.read(key, |found| match found {
+        Some((value, _)) => cx.outbox.put_value(value),
+        None => cx.outbox.put_blob(&[]),
+    });
+}
+
+impl Waits {
+    /// Checks that a wait may begin, and returns the time that it counts from.
+    fn begin<'k>(
+        &mut self,
+        keys: impl IntoIterator<Item = &'k [u8]>,
+        cx: &Context<'_>,
+    ) -> Result<Instant, Refusal> {
+        if self.parked.is_some() {
+            return Err(Refusal::Misuse("a second WAIT or BARRIER while one is parked"));
+        }
+        let retried = self.cancelled.take().filter(|(key, _)| keys.into_iter().next() == Some(key));
+        Ok(retried.map_or(cx.now, |(_, since)| since))
+    }
+
+    fn park(&mut self, wait: Option<Wait>, cx: &mut Context<'_>) {
+        self.parked = wait;
+        match &mut self.parked {
+            Some(wait) => wait.set_parked_at(cx.now),
+            None => cx.outbox.put(&[STOP_WAITING]),
+        }
+    }
+
+    /// The wait's own state decides, not the wake-up, so a late or repeated wake-up does nothing.
+    #[inline]
+    fn answer_if_released(&mut self, cx: &mut Context<'_>) {
+        if let Some(wait) = self.parked.take_if(|wait| wait.is_released()) {
+            cx.outbox.put(&[STOP_WAITING]);
+            cx.effects.parked.push(cx.now - wait.parked_at());
+        }
+    }
+
+    fn cancel(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
+        if let Some(wait) = self.parked.take() {
+            let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
+            match client.cancel(wait, cx) {
+                true => self.cancelled = retry,
+                false => cx.outbox.put(&[STOP_WAITING]),
+            }
+        }
+        cx.outbox.put(&[WAIT_CANCELED]);
+    }
+}

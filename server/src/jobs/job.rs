@@ -1,0 +1,193 @@
+//! One job: a name, a port and a private key space.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Refusal;
+use super::incidents::Incidents;
+use crate::settings::JobOptions;
+use crate::store::{Account, Charge, Resource, Store};
+
+/// A store this small is freed on the spot. A larger one would hold up the reactor that reset it.
+const FREED_IN_PLACE_BYTES_MAX: u64 = 256 << 10;
+
+/// Never reused while the process lives.
+pub type JobId = u64;
+
+/// What is fixed about a job for its whole life.
+#[derive(Clone, Debug)]
+pub struct Charter {
+    pub id: JobId,
+    pub name: String,
+    pub address: SocketAddr,
+    pub options: JobOptions,
+    /// The reactor that holds its listener.
+    pub home: usize,
+    pub reactors: usize,
+    /// Whether a second launch on the same port starts with an empty key space.
+    pub resets_between_launches: bool,
+}
+
+pub struct Job {
+    pub charter: Charter,
+    pub account: Arc<Account>,
+    pub created: Instant,
+    requests: AtomicU64,
+    ended: AtomicBool,
+    presence: Mutex<Presence>,
+    incidents: Mutex<Incidents>,
+}
+
+/// A client is a connection that has spoken a protocol. A port scan or a health check is not one,
+/// so it neither arms a reset nor keeps keys alive.
+struct Presence {
+    store: Arc<Store>,
+    /// Replaced stores, for housekeeping to free.
+    retired: Vec<Arc<Store>>,
+    clients: usize,
+    clients_ever: u64,
+    /// The most clients at once since there were none.
+    peak: usize,
+    reset_armed: bool,
+    /// When the last client left, or the job began.
+    vacated: Instant,
+    /// Whether any client has opened the present store.
+    used: bool,
+}
+
+impl Job {
+    pub fn new(charter: Charter, account: Arc<Account>, now: Instant) -> Self {
+        let presence = Presence {
+            store: Arc::new(Store::new(account.clone(), charter.reactors)),
+            retired: Vec::new(),
+            clients: 0,
+            clients_ever: 0,
+            peak: 0,
+            reset_armed: false,
+            vacated: now,
+            used: false,
+        };
+        Self {
+            charter,
+            account,
+            created: now,
+            requests: AtomicU64::new(0),
+            ended: AtomicBool::new(false),
+            presence: Mutex::new(presence),
+            incidents: Mutex::default(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.charter.name
+    }
+
+    /// Lets a new connection in. It counts against the job until the charge is dropped.
+    pub fn admit(&self, peer: IpAddr) -> Result<Charge, Refusal> {
+        let networks = &self.charter.options.networks;
+        if !networks.is_empty() && !networks.iter().any(|network| network.contains(&peer)) {
+            return Err(Refusal::Network);
+        }
+        Ok(self.account.charge(Resource::Connections, 1)?)
+    }
+
+    pub fn client_arrived(&self) {
+        let mut presence = self.presence.lock();
+        presence.clients += 1;
+        presence.clients_ever += 1;
+        presence.peak = presence.peak.max(presence.clients);
+    }
+
+    pub fn client_left(&self, now: Instant) {
+        let mut presence = self.presence.lock();
+        presence.clients -= 1;
+        if presence.clients == 0 {
+            // One client at a time is a script that leaves keys for the next, not a launch.
+            presence.reset_armed |= self.charter.resets_between_launches && presence.peak > 1;
+            presence.peak = 0;
+            presence.vacated = now;
+        }
+    }
+
+    /// The store, for a client's first request to it. If a launch has ended and that request
+    /// `starts_a_launch`, the store is a new one. It is never replaced while a client holds it.
+    pub fn open_store(&self, starts_a_launch: bool) -> Arc<Store> {
+        let mut presence = self.presence.lock();
+        if std::mem::take(&mut presence.reset_armed) && starts_a_launch {
+            self.reset(&mut presence, "a new launch began");
+        }
+        presence.used = true;
+        presence.store.clone()
+    }
+
+    /// The store, for looking at.
+    pub fn store(&self) -> Arc<Store> {
+        self.presence.lock().store.clone()
+    }
+
+    /// How many clients have ever connected.
+    pub fn clients_ever(&self) -> u64 {
+        self.presence.lock().clients_ever
+    }
+
+    /// Since when the job has had no client. `None` while any connection is open.
+    pub fn vacant_since(&self) -> Option<Instant> {
+        self.vacancy(&self.presence.lock())
+    }
+
+    fn vacancy(&self, presence: &Presence) -> Option<Instant> {
+        let vacant = presence.clients == 0 && self.account.used(Resource::Connections) == 0;
+        vacant.then_some(presence.vacated)
+    }
+
+    /// Drops the keys if nobody has been connected for `idle`.
+    pub fn clear_if_idle(&self, idle: Duration, now: Instant) {
+        let mut presence = self.presence.lock();
+        if presence.used && self.vacancy(&presence).is_some_and(|since| now - since >= idle) {
+            self.reset(&mut presence, "it was idle");
+        }
+    }
+
+    /// Frees replaced stores. That takes a while, so it is not for a reactor to call.
+    pub fn free_retired_stores(&self) {
+        let retired = std::mem::take(&mut self.presence.lock().retired);
+        drop(retired);
+    }
+
+    fn reset(&self, presence: &mut Presence, cause: &str) {
+        let fresh = Arc::new(Store::new(self.account.clone(), self.charter.reactors));
+        let old = std::mem::replace(&mut presence.store, fresh);
+        tracing::info!(job = self.name(), keys = old.value_count(), cause, "keys reset");
+        if self.account.used(Resource::Bytes) > FREED_IN_PLACE_BYTES_MAX {
+            presence.retired.push(old);
+        }
+        (presence.used, presence.reset_armed) = (false, false);
+        *self.incidents() = Incidents::default();
+    }
+
+    pub fn incidents(&self) -> MutexGuard<'_, Incidents> {
+        self.incidents.lock()
+    }
+
+    pub fn count_requests(&self, requests: u64) {
+        self.requests.fetch_add(requests, Relaxed);
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.requests.load(Relaxed)
+    }
+
+    /// Comes before the reactors are told, so that a socket in the mail cannot outlive the job.
+    pub fn mark_ended(&self) {
+        self.ended.store(true, SeqCst);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst)
+    }
+}

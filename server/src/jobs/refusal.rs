@@ -1,0 +1,68 @@
+//! Why a connection was turned away. The protocols have no error reply, so the connection is
+//! closed and the cause goes to the log, the metrics and the job's incidents.
+
+use muster_wire::DecodeError;
+
+use crate::store::{OverQuota, Resource, Scope, StoreError};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("its first bytes belong to no protocol that this job speaks")]
+    UnknownProtocol,
+    #[error("it sent an HTTP request to a job's port; HTTP is served on the admin address")]
+    Http,
+    #[error("{0}")]
+    Tls(String),
+    #[error("its address is outside the job's networks")]
+    Network,
+    #[error("{0}")]
+    Misuse(&'static str),
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl From<OverQuota> for Refusal {
+    fn from(over: OverQuota) -> Self {
+        Self::Store(over.into())
+    }
+}
+
+labels! {
+    /// The `reason` label of `muster_refusals_total`.
+    pub enum Reason {
+        UnknownProtocol => "unknown_protocol",
+        Http => "http",
+        Tls => "tls",
+        Network => "network",
+        Malformed => "malformed",
+        TooLarge => "too_large",
+        NotANumber => "not_a_number",
+        Overflow => "overflow",
+        Quota => "quota",
+        Memory => "memory",
+        Descriptors => "descriptors",
+    }
+}
+
+impl Refusal {
+    pub fn reason(&self) -> Reason {
+        match self {
+            Self::UnknownProtocol => Reason::UnknownProtocol,
+            Self::Http => Reason::Http,
+            Self::Tls(_) => Reason::Tls,
+            Self::Network => Reason::Network,
+            Self::Decode(DecodeError::TooLarge { .. })
+            | Self::Store(StoreError::ValueTooLarge(_)) => Reason::TooLarge,
+            Self::Misuse(_) | Self::Decode(_) => Reason::Malformed,
+            Self::Store(StoreError::NotANumber) => Reason::NotANumber,
+            Self::Store(StoreError::Overflow) => Reason::Overflow,
+            Self::Store(StoreError::OverQuota(over)) => match (over.scope, over.resource) {
+                (Scope::Server, Resource::Connections) => Reason::Descriptors,
+                (Scope::Server, _) => Reason::Memory,
+                _ => Reason::Quota,
+            },
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! How connections come to a reactor: accepted, dealt out by a job's home, or dialled.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use super::connection::{CONNECTION_BYTES, Connection, Phase};
+use super::handle::{Admitted, Message};
+use super::token::Token;
+use super::{Reactor, socket};
+use crate::dialect::Dial;
+use crate::jobs::Refusal;
+use crate::store::Resource;
+
+impl Reactor {
+    /// Takes a connection from the lane's listener.
+    pub(super) fn admit(&mut self, lane: usize, socket: OwnedFd) {
+        self.stats.accepted += 1;
+        let Some(peer) = socket::peer(&socket) else { return };
+        let place = match self.lanes[lane].job.admit(peer.ip()) {
+            Ok(place) => place,
+            Err(refusal) => return self.note_refusal(lane, peer, &refusal),
+        };
+        let admitted = Admitted { socket, peer, place };
+        match self.reactor_for_newcomer(lane) {
+            reactor if reactor == self.index => drop(self.adopt(lane, admitted)),
+            other => {
+                self.outgoing[other].push(Message::Adopt(self.lanes[lane].job.clone(), admitted))
+            }
+        }
+    }
+
+    /// A small job stays at home, where its requests are served in the order of their arrival and
+    /// no wake-up crosses cores. A large one needs the cores more.
+    fn reactor_for_newcomer(&mut self, lane: usize) -> usize {
+        let lane = &mut self.lanes[lane];
+        let is_large =
+            lane.job.account.used(Resource::Connections) > self.shared.spread_after as u64;
+        match &mut lane.listener {
+            Some(listener) if is_large && lane.job.charter.options.spread => {
+                listener.dealt_to = (listener.dealt_to + 1) % self.shared.handles.len();
+                listener.dealt_to
+            }
+            _ => self.index,
+        }
+    }
+
+    /// Makes a connection this reactor's own, unless its job has ended or cannot pay for it.
+    pub(super) fn adopt(&mut self, lane: usize, admitted: Admitted) -> Option<&mut Connection> {
+        let job = &self.lanes[lane].job;
+        if job.has_ended() {
+            return None;
+        }
+        let bytes = match job.account.charge(Resource::Bytes, CONNECTION_BYTES) {
+            Ok(bytes) => bytes,
+            Err(over) => {
+                self.note_refusal(lane, admitted.peer, &over.into());
+                return None;
+            }
+        };
+        self.generation = self.generation.wrapping_add(1);
+        let slot = self.connections.vacant_entry();
+        let token = Token::new(slot.key(), self.generation);
+        let connection = slot.insert(Connection::new(token, lane, admitted, bytes, self.now));
+        self.lanes[lane].members.insert(token.index());
+        self.lanes.enqueue(connection);
+        Some(connection)
+    }
+
+    /// A dialled connection starts life with nothing left to do but send and close.
+    pub(super) fn dial(&mut self, lane: usize, Dial { to, message }: Dial) {
+        let job = &self.lanes[lane].job;
+        let place = match job.account.charge(Resource::Connections, 1) {
+            Ok(place) => place,
+            Err(over) => return self.note_refusal(lane, to, &over.into()),
+        };
+        let Ok(socket) = socket::dial(to) else { return job.note_failed_dial(to, self.now) };
+        let mut outbox = self.spares.outbox();
+        outbox.put(&message);
+        if let Some(connection) = self.adopt(lane, Admitted { socket, peer: to, place }) {
+            (connection.phase, connection.dialed) = (Phase::Leaving, true);
+            connection.outbox = Some(outbox);
+        }
+    }
+
+    pub(super) fn note_refusal(&mut self, lane: usize, peer: SocketAddr, refusal: &Refusal) {
+        self.stats.refusals[refusal.reason() as usize] += 1;
+        self.lanes[lane].job.note_refusal(peer, refusal, self.now);
+    }
+}

@@ -1,0 +1,185 @@
+//! One connection: plain data on an ordinary descriptor.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use super::buffers::{Inbox, SPARE_BYTES_MAX};
+use super::driver::ReceiveMode;
+use super::handle::Admitted;
+use super::token::Token;
+use crate::dialect::{Outbox, Session};
+use crate::jobs::{Parting, Refusal};
+use crate::store::{Charge, OverQuota};
+
+/// Reading stops while this much is waiting to be served, unless it is all one request.
+pub const UNSERVED_BYTES_MAX: usize = 64 << 10;
+/// Serving stops while this much is waiting to be sent.
+const UNSENT_BYTES_MAX: usize = 256 << 10;
+/// What every connection is charged: itself and a spare buffer each way. Small requests stay
+/// within it, so they never touch the job's account.
+pub const CONNECTION_BYTES: usize = size_of::<Connection>() + 2 * SPARE_BYTES_MAX;
+
+/// A connection only moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Serving,
+    /// Giving up its waits.
+    Leaving,
+    /// Sending what it had been promised.
+    Flushing,
+    /// Waiting for the kernel to finish with its descriptor and buffers.
+    Closing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receiving {
+    No,
+    Yes,
+    /// In line for the buffer ring.
+    Starved,
+}
+
+/// Why no more input will come. What came before it is still served.
+#[derive(Debug)]
+pub enum InputEnd {
+    Parted,
+    Refused(Box<Refusal>),
+}
+
+/// The outbox that has been started on, and is no longer written to.
+#[derive(Debug, Default)]
+pub enum Sending {
+    #[default]
+    No,
+    /// Partly sent, and waiting for its job's next turn.
+    Resting(Box<Outbox>),
+    WithDriver {
+        unsent: usize,
+        footprint: usize,
+    },
+}
+
+pub struct Connection {
+    pub token: Token,
+    pub socket: OwnedFd,
+    pub peer: SocketAddr,
+    pub lane: usize,
+    pub session: Session,
+    pub phase: Phase,
+    /// Whether it is in its lane's queue.
+    pub queued: bool,
+    /// Its session's timer, or once it is leaving, when to stop trying to send.
+    pub alarm: Option<Instant>,
+    /// We opened it, to deliver one message.
+    pub dialed: bool,
+    pub parting: Option<Parting>,
+
+    pub inbox: Inbox,
+    pub receiving: Receiving,
+    pub received_at: Instant,
+    pub input_end: Option<InputEnd>,
+    /// It has sent faster than it was served, and gets one buffer at a time until it has drained.
+    pub throttled: bool,
+    /// Its session has seen the whole inbox and wants more.
+    pub hungry: bool,
+    /// Its session is in the middle of something.
+    pub paused: bool,
+
+    pub outbox: Option<Box<Outbox>>,
+    pub sending: Sending,
+    /// Nothing more can be sent, so replies are dropped.
+    pub deaf: bool,
+
+    bytes: Charge,
+    _place: Charge,
+}
+
+impl Connection {
+    pub fn new(token: Token, lane: usize, admitted: Admitted, bytes: Charge, now: Instant) -> Self {
+        Self {
+            token,
+            socket: admitted.socket,
+            peer: admitted.peer,
+            lane,
+            session: Session::default(),
+            phase: Phase::Serving,
+            queued: false,
+            alarm: None,
+            dialed: false,
+            parting: None,
+            inbox: Inbox::default(),
+            receiving: Receiving::No,
+            received_at: now,
+            input_end: None,
+            throttled: false,
+            hungry: true,
+            paused: false,
+            outbox: None,
+            sending: Sending::No,
+            deaf: false,
+            bytes,
+            _place: admitted.place,
+        }
+    }
+
+    pub fn takes_input(&self) -> bool {
+        self.phase == Phase::Serving && self.input_end.is_none()
+    }
+
+    /// The receive to start, if it is time for one.
+    pub fn next_receive(&mut self) -> Option<ReceiveMode> {
+        let unserved = self.inbox.unserved().len();
+        let has_room = self.hungry || unserved < UNSERVED_BYTES_MAX;
+        if self.receiving != Receiving::No || !self.takes_input() || !has_room {
+            return None;
+        }
+        self.throttled &= unserved > 0;
+        Some(if self.throttled { ReceiveMode::Once } else { ReceiveMode::Stream })
+    }
+
+    /// Whether its peer is too far behind in reading, given `filling` more bytes of replies.
+    #[inline]
+    pub fn is_backed_up(&self, filling: usize) -> bool {
+        let started = match &self.sending {
+            Sending::No => 0,
+            Sending::Resting(outbox) => outbox.unsent(),
+            Sending::WithDriver { unsent, .. } => *unsent,
+        };
+        started + filling >= UNSENT_BYTES_MAX
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.outbox.is_some() || !matches!(self.sending, Sending::No)
+    }
+
+    /// Charges the job for the connection's buffers, with the inbox at `inbox_footprint`.
+    #[inline]
+    pub fn settle(&mut self, inbox_footprint: usize) -> Result<(), OverQuota> {
+        let filling = self.outbox.as_ref().map_or(0, |outbox| outbox.footprint());
+        let started = match &self.sending {
+            Sending::No => 0,
+            Sending::Resting(outbox) => outbox.footprint(),
+            Sending::WithDriver { footprint, .. } => *footprint,
+        };
+        let held = size_of::<Self>() + inbox_footprint + filling + started;
+        self.bytes.resize(held.max(CONNECTION_BYTES))
+    }
+
+    /// Remembers the first sign of how the peer went.
+    pub fn note_parting(&mut self, error: Option<&io::Error>) {
+        self.parting.get_or_insert(match error.map(io::Error::kind) {
+            None => Parting::Closed,
+            Some(io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) => Parting::Reset,
+            Some(_) => Parting::Unreachable,
+        });
+    }
+
+    /// Stops serving, without serving what is left.
+    pub fn send_away(&mut self) {
+        self.phase = self.phase.max(Phase::Leaving);
+        self.parting = None;
+        self.inbox.discard();
+    }
+}

@@ -1,0 +1,131 @@
+//! A job's share of one reactor, and the rotation that keeps jobs from stalling each other.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use ahash::{HashMap, HashSet};
+use slab::Slab;
+
+use super::connection::Connection;
+use crate::dialect::Dial;
+use crate::jobs::{Job, JobId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accepting {
+    No,
+    Yes,
+    /// Out of descriptors or memory, until an alarm.
+    Resting,
+    Stopping,
+}
+
+pub struct Listener {
+    pub socket: OwnedFd,
+    pub accepting: Accepting,
+    /// The reactor that was dealt the last connection.
+    pub dealt_to: usize,
+}
+
+pub struct Lane {
+    pub job: Arc<Job>,
+    /// On the job's home reactor.
+    pub listener: Option<Listener>,
+    /// The indices of its connections.
+    pub members: HashSet<usize>,
+    /// Those with something to do, in order of arrival.
+    pub ready: VecDeque<usize>,
+    /// How many turns in a row the first of them has used up.
+    pub streak: u32,
+    pub dials: VecDeque<Dial>,
+    /// Set once the job has ended, and dropped with the lane to tell whoever ended it.
+    pub ending: Option<Sender<()>>,
+    in_rotation: bool,
+}
+
+#[derive(Default)]
+pub struct Lanes {
+    lanes: Slab<Lane>,
+    by_job: HashMap<JobId, usize>,
+    rotation: VecDeque<usize>,
+}
+
+impl Lanes {
+    pub fn find(&self, job: JobId) -> Option<usize> {
+        self.by_job.get(&job).copied()
+    }
+
+    /// The job's lane, made if need be.
+    pub fn open(&mut self, job: Arc<Job>) -> usize {
+        let lane = *self.by_job.entry(job.charter.id).or_insert_with(|| {
+            self.lanes.insert(Lane {
+                job,
+                listener: None,
+                members: HashSet::default(),
+                ready: VecDeque::new(),
+                streak: 0,
+                dials: VecDeque::new(),
+                ending: None,
+                in_rotation: false,
+            })
+        });
+        self.schedule(lane);
+        lane
+    }
+
+    pub fn get_mut(&mut self, lane: usize) -> Option<&mut Lane> {
+        self.lanes.get_mut(lane)
+    }
+
+    #[inline]
+    pub fn schedule(&mut self, lane: usize) {
+        if !std::mem::replace(&mut self.lanes[lane].in_rotation, true) {
+            self.rotation.push_back(lane);
+        }
+    }
+
+    /// Puts a connection in line, unless it is there already.
+    #[inline]
+    pub fn enqueue(&mut self, connection: &mut Connection) {
+        if !std::mem::replace(&mut connection.queued, true) {
+            self.lanes[connection.lane].ready.push_back(connection.token.index());
+            self.schedule(connection.lane);
+        }
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.rotation.len()
+    }
+
+    /// The lane whose turn it is. Pass it to [`Lanes::end_turn`] afterwards.
+    pub fn begin_turn(&mut self) -> Option<usize> {
+        self.rotation.pop_front()
+    }
+
+    /// Sends a lane with work left to the back of the rotation, and removes one that is empty.
+    pub fn end_turn(&mut self, index: usize) {
+        let lane = &mut self.lanes[index];
+        lane.in_rotation = !lane.ready.is_empty() || !lane.dials.is_empty();
+        if lane.in_rotation {
+            self.rotation.push_back(index);
+        } else if lane.members.is_empty() && lane.listener.is_none() {
+            self.by_job.remove(&self.lanes.remove(index).job.charter.id);
+        }
+    }
+}
+
+impl Index<usize> for Lanes {
+    type Output = Lane;
+
+    fn index(&self, lane: usize) -> &Lane {
+        &self.lanes[lane]
+    }
+}
+
+impl IndexMut<usize> for Lanes {
+    fn index_mut(&mut self, lane: usize) -> &mut Lane {
+        &mut self.lanes[lane]
+    }
+}

@@ -1,0 +1,139 @@
+//! The per-core loop. Each turn it collects what the kernel has finished, reads its mail, serves
+//! the jobs in rotation, and posts wake-ups to other reactors.
+//!
+//! Collecting only records what happened and puts connections in line (`events`). Everything that
+//! costs is done afterwards, in a job's turn and on its budget (`turn`, `serve`).
+
+mod admission;
+mod buffers;
+mod connection;
+mod driver;
+mod events;
+mod handle;
+mod lane;
+mod mail;
+mod mailbox;
+mod pool;
+mod serve;
+mod socket;
+mod stats;
+mod token;
+mod turn;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use muster_wire::Limits;
+use slab::Slab;
+
+use buffers::Spares;
+use connection::Connection;
+use driver::Driver;
+use handle::{Handle, Message};
+use lane::Lanes;
+use mail::Order;
+pub use pool::{DriverKind, Pool, Quiesced, probe_io_uring};
+pub use socket::listen;
+pub use stats::{Durations, Stats};
+use token::Token;
+
+use crate::dialect::Effects;
+
+/// What is the same for every reactor.
+struct Shared {
+    handles: Vec<Handle>,
+    limits: Limits,
+    spread_after: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Alarm {
+    Connection(Token),
+    /// By lane.
+    Listener(usize),
+}
+
+/// Owned by one thread. It holds no driver, so that a poll can report into it.
+struct Reactor {
+    index: usize,
+    shared: Arc<Shared>,
+    now: Instant,
+    connections: Slab<Connection>,
+    generation: u32,
+    lanes: Lanes,
+    alarms: BTreeSet<(Instant, Alarm)>,
+    /// Connections that found the buffer ring empty. They are the first to receive again.
+    starved: VecDeque<Token>,
+    spares: Spares,
+    effects: Effects,
+    has_mail: bool,
+    incoming: Vec<Message>,
+    /// By reactor, posted at the end of the turn.
+    outgoing: Vec<Vec<Message>>,
+    stats: Stats,
+}
+
+impl Reactor {
+    fn new(index: usize, shared: Arc<Shared>) -> Self {
+        Self {
+            index,
+            outgoing: shared.handles.iter().map(|_| Vec::new()).collect(),
+            shared,
+            now: Instant::now(),
+            connections: Slab::new(),
+            generation: 0,
+            lanes: Lanes::default(),
+            alarms: BTreeSet::new(),
+            starved: VecDeque::new(),
+            spares: Spares::default(),
+            effects: Effects::default(),
+            has_mail: false,
+            incoming: Vec::new(),
+            stats: Stats::default(),
+        }
+    }
+
+    fn run(&mut self, driver: &mut impl Driver) -> io::Result<()> {
+        loop {
+            driver.poll(self.time_to_sleep(), self)?;
+            self.sound_alarms();
+            for order in self.read_mail() {
+                self.quiesce(driver)?;
+                let Order::Pause { quiet, resume } = order else { return Ok(()) };
+                quiet.send(()).ok();
+                drop(quiet);
+                resume.recv().ok();
+            }
+            self.take_turn(driver);
+            self.post_mail();
+        }
+    }
+
+    fn time_to_sleep(&self) -> Option<Duration> {
+        if self.lanes.waiting() > 0 || !self.starved.is_empty() || self.has_mail {
+            return Some(Duration::ZERO);
+        }
+        self.alarms.first().map(|(at, _)| at.saturating_duration_since(Instant::now()))
+    }
+
+    /// Afterwards the kernel holds nothing of ours, and every byte is either in a socket or in a
+    /// connection's buffers. What was stopped is in line, so the next turns start it again.
+    fn quiesce(&mut self, driver: &mut impl Driver) -> io::Result<()> {
+        loop {
+            driver.stop_everything();
+            driver.poll(Some(Duration::from_millis(10)), self)?;
+            if driver.is_quiet() {
+                break;
+            }
+        }
+        self.post_mail();
+        Ok(())
+    }
+
+    /// The connection that `token` names, if it is still there.
+    fn find(connections: &mut Slab<Connection>, token: Token) -> Option<&mut Connection> {
+        connections.get_mut(token.index()).filter(|connection| connection.token == token)
+    }
+}

@@ -1,0 +1,155 @@
+//! The reactor threads, from the outside.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::driver::{Driver, Epoll, Uring};
+use super::handle::{Handle, Message};
+use super::{Reactor, Shared, Stats};
+use crate::jobs::{Job, JobId};
+use crate::settings::Settings;
+
+/// A turn takes milliseconds, so a reactor that does not answer in this time is wedged.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+labels! {
+    pub enum DriverKind {
+        Uring => "uring",
+        Epoll => "epoll",
+    }
+}
+
+/// Finds out whether io_uring works here by making a ring with every feature that we use.
+pub fn probe_io_uring() -> io::Result<()> {
+    Uring::new(Handle::new()?.doorbell()).map(drop)
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    kind: DriverKind,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    /// By reactor, a request for a report that went unanswered. No other is sent until it has been,
+    /// so that a wedged reactor's mailbox does not fill with them.
+    unanswered: Mutex<Vec<Option<Receiver<Stats>>>>,
+}
+
+/// A reactor that is standing still. It resumes when this is dropped.
+pub struct Quiesced {
+    _resume: Sender<()>,
+}
+
+impl Pool {
+    /// Returns once every reactor has its driver.
+    pub fn start(settings: &Settings, kind: DriverKind) -> io::Result<Self> {
+        let handles = (0..settings.reactors).map(|_| Handle::new()).collect::<Result<_, _>>()?;
+        let shared =
+            Shared { handles, limits: settings.limits, spread_after: settings.spread_after };
+        let pool = Self {
+            shared: Arc::new(shared),
+            kind,
+            threads: Mutex::default(),
+            unanswered: Mutex::new((0..settings.reactors).map(|_| None).collect()),
+        };
+        for index in 0..settings.reactors {
+            let (shared, (started, outcome)) = (pool.shared.clone(), mpsc::channel());
+            let thread =
+                thread::Builder::new().name(format!("reactor-{index}")).spawn(move || {
+                    let doorbell = shared.handles[index].doorbell();
+                    match kind {
+                        DriverKind::Uring => run(index, &shared, Uring::new(doorbell), &started),
+                        DriverKind::Epoll => run(index, &shared, Epoll::new(doorbell), &started),
+                    }
+                })?;
+            pool.threads.lock().push(thread);
+            outcome.recv().map_err(io::Error::other)??;
+        }
+        Ok(pool)
+    }
+
+    pub fn kind(&self) -> DriverKind {
+        self.kind
+    }
+
+    /// How many connections each reactor has.
+    pub fn loads(&self) -> Vec<usize> {
+        self.shared.handles.iter().map(Handle::connections).collect()
+    }
+
+    pub fn listen(&self, job: Arc<Job>, listener: OwnedFd) {
+        self.shared.handles[job.charter.home].post([Message::Listen(job, listener)]);
+    }
+
+    /// Returns once the jobs' ports and connections are closed, or a reactor proves wedged.
+    pub fn end(&self, jobs: &[JobId]) {
+        let (done, all_done) = mpsc::channel();
+        for handle in &self.shared.handles {
+            handle.post(jobs.iter().map(|&job| Message::End(job, done.clone())));
+        }
+        drop(done);
+        all_done.recv_timeout(ANSWER_TIMEOUT).ok();
+    }
+
+    /// Each reactor's counts, or `None` for one that is dead or wedged.
+    pub fn reports(&self) -> Vec<Option<Stats>> {
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        let mut unanswered = self.unanswered.lock();
+        let threads = self.threads.lock().iter().map(JoinHandle::is_finished).collect::<Vec<_>>();
+        for (index, answer) in unanswered.iter_mut().enumerate() {
+            answer.take_if(|late| late.try_recv().is_ok());
+            if answer.is_none() && threads.get(index) == Some(&false) {
+                let (asker, receiver) = mpsc::channel();
+                self.shared.handles[index].post([Message::Report(asker)]);
+                *answer = Some(receiver);
+            }
+        }
+        let collect = |answer: &mut Option<Receiver<Stats>>| {
+            let report = answer.as_ref()?.recv_timeout(deadline - Instant::now());
+            answer.take_if(|_| !matches!(report, Err(RecvTimeoutError::Timeout)));
+            report.ok()
+        };
+        unanswered.iter_mut().map(collect).collect()
+    }
+
+    /// Returns once the reactor has no operation under way, or `None` if it is dead or wedged.
+    pub fn quiesce(&self, reactor: usize) -> Option<Quiesced> {
+        let ((quiet, is_quiet), (_resume, resume)) = (mpsc::channel(), mpsc::channel());
+        self.shared.handles[reactor].post([Message::Quiesce { quiet, resume }]);
+        is_quiet.recv_timeout(ANSWER_TIMEOUT).ok().map(|()| Quiesced { _resume })
+    }
+
+    /// Closes every port and connection.
+    pub fn stop(&self) {
+        let threads = std::mem::take(&mut *self.threads.lock());
+        self.shared.handles.iter().for_each(|handle| handle.post([Message::Stop]));
+        // A reactor that panicked has said so already.
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn run(
+    index: usize,
+    shared: &Arc<Shared>,
+    driver: io::Result<impl Driver>,
+    started: &Sender<io::Result<()>>,
+) {
+    let mut driver = match driver {
+        Ok(driver) => driver,
+        Err(error) => return drop(started.send(Err(error))),
+    };
+    started.send(Ok(())).ok();
+    if let Err(error) = Reactor::new(index, shared.clone()).run(&mut driver) {
+        tracing::error!(reactor = index, %error, "a reactor has failed");
+    }
+}

@@ -1,0 +1,256 @@
+//! One visit to one connection: serve its requests, send its replies, and move it towards closing.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use super::connection::{Connection, InputEnd, Phase, Receiving, Sending};
+use super::driver::{Driver, SEND_BYTES_MAX};
+use super::{Reactor, Stats, socket};
+use crate::dialect::{Budget, Context, Effect, Step};
+use crate::jobs::Refusal;
+use crate::store::Address;
+
+// What the kernel's work costs, in the budget's steps.
+const VISIT_STEPS: usize = 3;
+const SEND_STEPS: usize = 50;
+const CLOSE_STEPS: usize = 150;
+
+/// How long a connection that we are closing gets to take its last bytes.
+const LINGER: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visit {
+    /// Nothing more to do until something happens.
+    Done,
+    /// The budget ran out.
+    Unfinished,
+    /// There is more to serve, after the job's other connections.
+    Yielded,
+    Closed,
+}
+
+impl Reactor {
+    pub(super) fn visit(
+        &mut self,
+        driver: &mut impl Driver,
+        index: usize,
+        must_yield: bool,
+        budget: &mut Budget,
+    ) -> Visit {
+        budget.spend(VISIT_STEPS);
+        let mut visit = Visit::Done;
+        if self.connections[index].phase == Phase::Serving {
+            visit = self.serve(index, must_yield, budget);
+        }
+        if self.connections[index].phase == Phase::Leaving {
+            visit = self.leave(index, budget);
+        }
+        self.send(driver, index, budget);
+        self.receive(driver, index);
+        if self.connections[index].phase >= Phase::Flushing {
+            visit = self.close(driver, index, budget);
+        }
+        visit
+    }
+
+    fn serve(&mut self, index: usize, must_yield: bool, budget: &mut Budget) -> Visit {
+        let served = self.with_session(index, budget, |connection, cx, stats| {
+            serve_requests(connection, must_yield, cx, stats)
+        });
+        let connection = &mut self.connections[index];
+        connection.inbox.release(&mut self.spares);
+        let paid = connection.settle(connection.inbox.footprint());
+
+        let refusal = match (served, paid) {
+            (Err(refusal), _) => refusal,
+            (Ok(_), Err(over)) => {
+                (connection.deaf, connection.outbox) = (true, None);
+                over.into()
+            }
+            (Ok(visit), Ok(())) => {
+                match connection.input_end.take_if(|_| connection.hungry && visit == Visit::Done) {
+                    Some(InputEnd::Refused(refusal)) => *refusal,
+                    Some(InputEnd::Parted) => {
+                        connection.phase = Phase::Leaving;
+                        return visit;
+                    }
+                    None => return visit,
+                }
+            }
+        };
+        connection.send_away();
+        let (lane, peer) = (connection.lane, connection.peer);
+        self.note_refusal(lane, peer, &refusal);
+        Visit::Done
+    }
+
+    fn leave(&mut self, index: usize, budget: &mut Budget) -> Visit {
+        let has_left = self.with_session(index, budget, |connection, cx, _| {
+            connection.session.leave(connection.parting, cx)
+        });
+        if !has_left {
+            return Visit::Unfinished;
+        }
+        let connection = &mut self.connections[index];
+        connection.phase = Phase::Flushing;
+        connection.inbox.discard();
+        // A peer that only shut down its own side may take as long as it likes to read.
+        let lingers = connection.parting.is_none() && connection.has_unsent();
+        self.set_alarm(index, lingers.then(|| self.now + LINGER));
+        Visit::Done
+    }
+
+    /// Lends a connection's session what it needs, and carries out what it asks for.
+    #[inline]
+    fn with_session<T>(
+        &mut self,
+        index: usize,
+        budget: &mut Budget,
+        work: impl FnOnce(&mut Connection, &mut Context<'_>, &mut Stats) -> T,
+    ) -> T {
+        let connection = &mut self.connections[index];
+        let mut outbox = connection.outbox.take().unwrap_or_else(|| self.spares.outbox());
+        let mut cx = Context {
+            job: &self.lanes[connection.lane].job,
+            limits: &self.shared.limits,
+            now: self.now,
+            address: Address {
+                reactor: self.index as u32,
+                connection: connection.token.bits(),
+                tag: 0,
+            },
+            peer: connection.peer,
+            outbox: &mut outbox,
+            budget,
+            effects: &mut self.effects,
+        };
+        let outcome = work(connection, &mut cx, &mut self.stats);
+        self.now = cx.now;
+        if outbox.unsent() > 0 {
+            connection.outbox = Some(outbox);
+        } else {
+            self.spares.keep(outbox);
+        }
+        self.effects.parked.drain(..).for_each(|parked| self.stats.parked.record(parked));
+        if !self.effects.socket.is_empty() {
+            self.carry_out_effects(index);
+        }
+        outcome
+    }
+
+    fn carry_out_effects(&mut self, index: usize) {
+        let mut effects = std::mem::take(&mut self.effects.socket);
+        for effect in effects.drain(..) {
+            let connection = &mut self.connections[index];
+            match effect {
+                Effect::Close => connection.send_away(),
+                Effect::ResetOnClose => socket::reset_on_close(&connection.socket),
+                Effect::QuickAck => socket::acknowledge_now(&connection.socket),
+                Effect::Timer(at) => self.set_alarm(index, Some(at)),
+                Effect::Dial(dial) => self.lanes[connection.lane].dials.push_back(dial),
+            }
+        }
+        self.effects.socket = effects;
+    }
+
+    fn send(&mut self, driver: &mut impl Driver, index: usize, budget: &mut Budget) {
+        let connection = &mut self.connections[index];
+        let outbox = match std::mem::take(&mut connection.sending) {
+            Sending::Resting(outbox) => Some(outbox),
+            Sending::No => connection.outbox.take(),
+            with_driver => return connection.sending = with_driver,
+        };
+        let Some(outbox) = outbox else { return };
+        if connection.deaf {
+            connection.outbox = None;
+            if connection.dialed {
+                self.lanes[connection.lane].job.note_failed_dial(connection.peer, self.now);
+            }
+            return;
+        }
+        let (unsent, footprint) = (outbox.unsent(), outbox.footprint());
+        budget.spend(SEND_STEPS);
+        budget.spend_on_bytes(unsent.min(SEND_BYTES_MAX));
+        connection.sending = Sending::WithDriver { unsent, footprint };
+        driver.send(connection.token, connection.socket.as_fd(), outbox);
+    }
+
+    pub(super) fn receive(&mut self, driver: &mut impl Driver, index: usize) {
+        let connection = &mut self.connections[index];
+        if let Some(mode) = connection.next_receive() {
+            connection.receiving = Receiving::Yes;
+            driver.receive(connection.token, connection.socket.as_fd(), mode);
+        }
+    }
+
+    /// Closes the connection once it has sent all that it can and the kernel has let go of it.
+    fn close(&mut self, driver: &mut impl Driver, index: usize, budget: &mut Budget) -> Visit {
+        let connection = &mut self.connections[index];
+        let (token, lane) = (connection.token, connection.lane);
+        let is_receiving = connection.receiving == Receiving::Yes;
+        if connection.phase == Phase::Flushing {
+            if connection.has_unsent() && !connection.deaf {
+                return Visit::Done;
+            }
+            connection.phase = Phase::Closing;
+            if is_receiving {
+                driver.stop_receiving(token);
+            }
+            if connection.has_unsent() {
+                driver.stop_sending(token);
+            }
+        }
+        if is_receiving || connection.has_unsent() {
+            return Visit::Done;
+        }
+        budget.spend(CLOSE_STEPS);
+        self.set_alarm(index, None);
+        driver.forget(token);
+        self.connections.remove(index);
+        self.lanes[lane].members.remove(&index);
+        Visit::Closed
+    }
+}
+
+/// Steps the session until it is idle, the peer is too far behind, or the budget is spent.
+fn serve_requests(
+    connection: &mut Connection,
+    must_yield: bool,
+    cx: &mut Context<'_>,
+    stats: &mut Stats,
+) -> Result<Visit, Refusal> {
+    let mut requests = 0;
+    let visit = loop {
+        if connection.deaf {
+            cx.outbox.clear();
+        } else if !connection.paused && connection.is_backed_up(cx.outbox.unsent()) {
+            connection.hungry = false;
+            break Ok(Visit::Done);
+        }
+        let step = connection.session.step(connection.inbox.unserved(), cx);
+        connection.paused = step == Ok(Step::Paused);
+        connection.hungry = step == Ok(Step::Idle);
+        match step {
+            Ok(Step::Served { operation, bytes }) => {
+                connection.inbox.consume(bytes);
+                requests += 1;
+                cx.now = Instant::now();
+                stats.served[operation as usize].record(cx.now - connection.received_at);
+                cx.budget.spend(2);
+                cx.budget.spend_on_bytes(bytes);
+            }
+            Ok(Step::Idle) => break Ok(Visit::Done),
+            Ok(Step::Paused) => break Ok(Visit::Unfinished),
+            Err(refusal) => break Err(refusal),
+        }
+        match connection.inbox.unserved() {
+            [_, ..] if must_yield => break Ok(Visit::Yielded),
+            [_, ..] if cx.budget.is_spent() => break Ok(Visit::Unfinished),
+            _ => {}
+        }
+    };
+    if requests > 0 {
+        cx.job.count_requests(requests);
+    }
+    visit
+}

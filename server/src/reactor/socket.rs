@@ -1,0 +1,83 @@
+//! The socket calls that do not go through a driver.
+#![expect(unsafe_code, reason = "SO_PEERNAME has no safe wrapper")]
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
+
+use super::driver::SEND_BYTES_MAX;
+
+/// Unanswered keepalive probes after which a host is taken for dead.
+const KEEPALIVE_PROBES: u32 = 3;
+
+/// Opens a job's port. Accepted sockets inherit its options, which spares a storm the calls.
+/// `keepalive` is how long it takes to notice that an idle peer's host has gone.
+pub fn listen(address: SocketAddr, keepalive: Duration) -> io::Result<(OwnedFd, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // Never SO_REUSEPORT: a forgotten server could then share the port and split a job in two.
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_tcp_nodelay(true)?;
+    // Large replies wait in our shared copy, not in a copy per reader inside the kernel.
+    socket.set_tcp_notsent_lowat(SEND_BYTES_MAX as u32)?;
+    let interval = (keepalive / (2 * KEEPALIVE_PROBES)).max(Duration::from_secs(1));
+    let silence = keepalive.saturating_sub(interval * KEEPALIVE_PROBES).max(interval);
+    let probing = TcpKeepalive::new().with_time(silence).with_interval(interval);
+    socket.set_tcp_keepalive(&probing.with_retries(KEEPALIVE_PROBES))?;
+
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to net.core.somaxconn.
+    socket.listen(i32::MAX)?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket.into(), bound))
+}
+
+/// Starts a connection. A send on the socket waits for it, and reports its failure.
+pub fn dial(to: SocketAddr) -> io::Result<OwnedFd> {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket.into()),
+    }
+}
+
+/// The peer's address, with an IPv4 peer of an IPv6 socket shown as IPv4.
+pub fn peer(socket: &OwnedFd) -> Option<SocketAddr> {
+    let address = SockRef::from(socket).peer_addr().ok().or_else(|| peer_after_reset(socket))?;
+    let address = address.as_socket()?;
+    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+}
+
+/// `getpeername` fails once the peer has reset, though what it wrote first is still to be served.
+fn peer_after_reset(socket: &OwnedFd) -> Option<SockAddr> {
+    // The option insists on a length no greater than the address's own.
+    [size_of::<libc::sockaddr_in6>(), size_of::<libc::sockaddr_in>()].into_iter().find_map(|size| {
+        // SAFETY: the storage has room for either size, and the kernel fills it before we succeed.
+        let found = unsafe {
+            SockAddr::try_init(|storage, length| {
+                *length = size as libc::socklen_t;
+                let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERNAME);
+                match libc::getsockopt(socket.as_raw_fd(), level, name, storage.cast(), length) {
+                    0 => Ok(()),
+                    _ => Err(io::Error::last_os_error()),
+                }
+            })
+        };
+        found.ok().map(|((), address)| address)
+    })
+}
+
+// These two can fail only on a socket that is already dead, which its next receive reports.
+
+pub fn acknowledge_now(socket: &OwnedFd) {
+    SockRef::from(socket).set_tcp_quickack(true).ok();
+}
+
+pub fn reset_on_close(socket: &OwnedFd) {
+    SockRef::from(socket).set_linger(Some(Duration::ZERO)).ok();
+}

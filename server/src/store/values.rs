@@ -1,0 +1,117 @@
+//! Reading and writing plain values.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::entry::Entry;
+use super::{Resource, Satisfied, Store, StoreError, Value, counter};
+
+/// How a compare-and-set came out.
+#[derive(Debug)]
+pub enum Swap {
+    Stored(Value, Satisfied),
+    Differs(Value),
+    /// There is no value, and the caller expected one.
+    Absent,
+}
+
+impl Store {
+    /// Shows `reader` the value and its write version, under the key's lock.
+    #[inline]
+    pub fn read<T>(&self, key: &[u8], reader: impl FnOnce(Option<(&Value, u64)>) -> T) -> T {
+        let slot = self.map.get(key);
+        reader(slot.as_ref().and_then(|entry| Some((entry.value.as_ref()?, entry.version))))
+    }
+
+    /// How many keys have a value. Queues do not count.
+    pub fn value_count(&self) -> usize {
+        self.value_count.load(Relaxed)
+    }
+
+    pub fn set(&self, key: &[u8], bytes: &[u8]) -> Result<Satisfied, StoreError> {
+        // The new value is copied, and the old one freed, outside the lock.
+        let value = Value::new(bytes, &self.account)?;
+        let (_old, satisfied) = self.update(key, |_, entry| {
+            let old = self.put(entry, value)?;
+            entry.note_replaced();
+            Ok((old, entry.take_waiters()))
+        })?;
+        Ok(satisfied)
+    }
+
+    pub fn append(
+        &self,
+        key: &[u8],
+        tail: &[u8],
+        value_bytes_max: usize,
+    ) -> Result<Satisfied, StoreError> {
+        self.update(key, |_, entry| {
+            match &mut entry.value {
+                Some(value) if value.len() + tail.len() > value_bytes_max => {
+                    return Err(StoreError::ValueTooLarge(value_bytes_max));
+                }
+                Some(value) => {
+                    value.append(tail, &self.account)?;
+                    entry.version += 1;
+                }
+                None => drop(self.put(entry, Value::new(tail, &self.account)?)?),
+            }
+            entry.note_replaced();
+            Ok(entry.take_waiters())
+        })
+    }
+
+    /// Stores `desired` if the value is `expected`. An empty `expected` also matches no value.
+    pub fn compare_set(
+        &self,
+        key: &[u8],
+        expected: &[u8],
+        desired: &[u8],
+    ) -> Result<Swap, StoreError> {
+        self.update(key, |_, entry| match &entry.value {
+            None if !expected.is_empty() => Ok(Swap::Absent),
+            Some(current) if **current != *expected => Ok(Swap::Differs(current.clone())),
+            _ => {
+                let value = Value::new(desired, &self.account)?;
+                self.put(entry, value.clone())?;
+                entry.note_replaced();
+                Ok(Swap::Stored(value, entry.take_waiters()))
+            }
+        })
+    }
+
+    /// Returns the new total. A key with no value counts as 0.
+    pub fn add(&self, key: &[u8], delta: i64) -> Result<(i64, Satisfied), StoreError> {
+        self.update(key, |_, entry| Ok((self.count(entry, delta)?, entry.take_waiters())))
+    }
+
+    /// Removes the value, if there is one. A queue or waiters under the same name stay.
+    pub fn delete(&self, key: &[u8]) -> bool {
+        let removed = self.update_existing(key, |entry| {
+            let value = entry.value.take()?;
+            entry.version += 1;
+            entry.note_replaced();
+            self.value_count.fetch_sub(1, Relaxed);
+            self.account.give_back(Resource::Keys, 1);
+            Some(value)
+        });
+        removed.flatten().is_some()
+    }
+
+    pub(super) fn count(&self, entry: &mut Entry, delta: i64) -> Result<i64, StoreError> {
+        let before = entry.value.as_deref().map_or(Some(0), counter::parse);
+        let total = before.ok_or(StoreError::NotANumber)?.checked_add(delta);
+        let total = total.ok_or(StoreError::Overflow)?;
+        self.put(entry, Value::from_number(total))?;
+        Ok(total)
+    }
+
+    /// Returns the value that was there.
+    fn put(&self, entry: &mut Entry, value: Value) -> Result<Option<Value>, StoreError> {
+        if entry.value.is_none() {
+            self.account.take(Resource::Keys, 1)?;
+            self.value_count.fetch_add(1, Relaxed);
+        }
+        entry.version += 1;
+        Ok(entry.value.replace(value))
+    }
+}

@@ -1,0 +1,174 @@
+//! A wait as its connection sees it: filed key by key, parked, then released or withdrawn.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ahash::HashSet;
+
+use super::claim::{self, Claim, Tick};
+use super::entry::Entry;
+use super::waiter::Waiter;
+use super::{Address, Charge, Key, OverQuota, Resource, Store, StoreError};
+
+/// A [`Waiter`], a [`Wait`] and the allocator's headers.
+const WAIT_BYTES: usize = 192;
+/// For each missing key: the waiter in the key's list, and the key in the wait's.
+const LISTING_BYTES: usize = 32;
+
+/// A parked wait. Unless it was released, it must go to [`Store::withdraw`].
+#[derive(Debug)]
+pub struct Wait {
+    pub(super) waiter: Arc<Waiter>,
+    /// The keys it was listed on, so that leaving costs no more than arriving did.
+    pub(super) keys: Vec<Key>,
+    /// For a barrier, the key's version with this arrival counted.
+    pub(super) arrival_version: Option<u64>,
+    parked_at: Instant,
+    bytes: Charge,
+    _counted: Charge,
+}
+
+impl Wait {
+    pub(super) fn new(
+        store: &Store,
+        address: Address,
+        since: Instant,
+        keys_max: usize,
+    ) -> Result<Self, OverQuota> {
+        Ok(Self {
+            bytes: store.account.charge(Resource::Bytes, Self::cost(keys_max))?,
+            _counted: store.account.charge(Resource::Waits, 1)?,
+            waiter: Arc::new(Waiter { claim: Claim::filing(), address, since }),
+            keys: Vec::with_capacity(keys_max),
+            arrival_version: None,
+            parked_at: since,
+        })
+    }
+
+    fn cost(keys: usize) -> usize {
+        WAIT_BYTES + keys * LISTING_BYTES
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.waiter.claim.is_released()
+    }
+
+    /// Since when its client has been waiting, earlier tries included.
+    pub fn since(&self) -> Instant {
+        self.waiter.since
+    }
+
+    /// Says that this try began later than [`Wait::since`].
+    pub fn set_parked_at(&mut self, now: Instant) {
+        self.parked_at = now;
+    }
+
+    pub fn parked_at(&self) -> Instant {
+        self.parked_at
+    }
+
+    /// The keys that were missing when the wait began.
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
+    }
+
+    /// Gives up the wait, as a closing connection does; a barrier keeps the arrival. Returns
+    /// `None` if it had been released already.
+    pub fn abandon(self) -> Option<Departure> {
+        self.waiter.claim.abandon().then_some(Departure(self))
+    }
+}
+
+/// A wait that is being listed on its keys. Nothing is allocated until one of them is missing.
+#[derive(Debug)]
+pub struct Filing {
+    address: Address,
+    since: Instant,
+    keys_left: usize,
+    wait: Option<Wait>,
+    /// The keys listed so far, by identity. A key named twice is listed once, since a queue's item
+    /// ticks only one listing.
+    listed: Option<HashSet<usize>>,
+}
+
+impl Filing {
+    /// `keys` is how many will be passed to [`Store::file`].
+    pub fn new(address: Address, since: Instant, keys: usize) -> Self {
+        Self { address, since, keys_left: keys, wait: None, listed: None }
+    }
+
+    fn list(&mut self, store: &Store, key: &Key, entry: &mut Entry) -> Result<(), StoreError> {
+        let wait = match &mut self.wait {
+            Some(wait) => wait,
+            None => {
+                let keys_max = self.keys_left + 1;
+                if keys_max >= claim::KEYS_MAX as usize {
+                    return Err(StoreError::Overflow);
+                }
+                self.listed = (keys_max > 1).then(HashSet::default);
+                self.wait.insert(Wait::new(store, self.address, self.since, keys_max)?)
+            }
+        };
+        if self.listed.as_mut().is_none_or(|listed| listed.insert(key.as_ptr().addr())) {
+            entry.traffic().waiters.push(wait.waiter.clone());
+            wait.keys.push(key.clone());
+        }
+        Ok(())
+    }
+
+    /// Returns the wait to park, or `None` if every key has been present at some point.
+    pub fn finish(self) -> Option<Wait> {
+        let mut wait = self.wait?;
+        if wait.waiter.claim.filed(wait.keys.len() as u32) == Tick::Released {
+            return None;
+        }
+        wait.keys.shrink_to_fit();
+        wait.bytes.shrink_to(Wait::cost(wait.keys.len()));
+        Some(wait)
+    }
+}
+
+/// An abandoned wait that is still listed on its keys.
+#[derive(Debug)]
+#[must_use = "the keys keep listing the waiter until this is withdrawn"]
+pub struct Departure(pub(super) Wait);
+
+impl Departure {
+    pub fn wait(&self) -> &Wait {
+        &self.0
+    }
+}
+
+impl Store {
+    /// Lists the wait on `key`, unless the key is present.
+    #[inline]
+    pub fn file(&self, filing: &mut Filing, key: &[u8]) -> Result<(), StoreError> {
+        self.file_unless(filing, key, Entry::is_present)
+    }
+
+    #[inline]
+    fn file_unless(
+        &self,
+        filing: &mut Filing,
+        key: &[u8],
+        satisfied: impl FnOnce(&Entry) -> bool,
+    ) -> Result<(), StoreError> {
+        filing.keys_left = filing.keys_left.saturating_sub(1);
+        self.update(key, |key, entry| match satisfied(entry) {
+            true => Ok(()),
+            false => filing.list(self, key, entry),
+        })
+    }
+
+    /// Takes the wait off one of its keys. Returns the steps that took, or `None` once it is off
+    /// them all.
+    pub fn withdraw(&self, departure: &mut Departure) -> Option<usize> {
+        let wait = &mut departure.0;
+        let key = wait.keys.pop()?;
+        let steps = self.update_existing(&key, |entry| match wait.arrival_version {
+            Some(_) => entry.barrier().map(|barrier| barrier.arrivals.note_departure()),
+            None => entry.traffic.as_mut().map(|traffic| traffic.waiters.note_departure()),
+        });
+        Some(steps.flatten().unwrap_or(1))
+    }
+}
