@@ -97,7 +97,7 @@ async fn storm<R: Runtime, S: Script>(
         let shared = shared.clone();
         tasks.spawn_local(async move {
             let (script, server, options, timings) = &*shared;
-            let rank = Rank { number, server, options, stopwatch: timings.stopwatch() };
+            let rank = Rank { number, server, options, stopwatch: timings.stopwatch(start) };
             script.play::<R>(rank).await.with_context(|| format!("rank {number} failed"))
         });
     }
@@ -128,8 +128,6 @@ fn client_options(sockets_opened: Arc<AtomicU64>) -> Options {
         .reply_timeout(Duration::MAX)
         .socket_setup(move |socket, _| {
             sockets_opened.fetch_add(1, Relaxed);
-            // Close with a reset. An orderly close holds its port for a minute in TIME_WAIT, and
-            // two large runs would leave the whole host without ephemeral ports.
-            Ok(rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO))?)
+            crate::socket::prepare(socket)
         })
 }

@@ -6,6 +6,7 @@ mod host;
 mod report;
 mod scenario;
 mod server;
+mod socket;
 mod timings;
 
 use std::io::Write;

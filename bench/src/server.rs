@@ -85,6 +85,10 @@ impl LogLine {
     }
 
     fn for_people(&self) -> String {
+        let finding = ["subject", "found", "needed", "fix"].map(|name| self.field::<&str>(name));
+        if let [Some(subject), Some(found), Some(needed), Some(fix)] = finding {
+            return format!("{subject}: found {found}, needs {needed}; fix: {fix}");
+        }
         let details = self.fields.iter().filter(|(name, _)| *name != "timestamp");
         details.fold(self.message.clone(), |text, (name, value)| format!("{text} {name}={value}"))
     }

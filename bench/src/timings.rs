@@ -46,8 +46,9 @@ impl Timings {
         Self { ranks: ranks as usize, phases: phase_names.iter().map(phase).collect(), progress }
     }
 
-    pub fn stopwatch(&self) -> Stopwatch<'_> {
-        Stopwatch { timings: self, phase: 0, phase_start: Instant::now() }
+    /// Every rank is timed from the storm's `start`, so that its wait for a first turn counts.
+    pub fn stopwatch(&self, start: Instant) -> Stopwatch<'_> {
+        Stopwatch { timings: self, phase: 0, phase_start: start }
     }
 
     /// Where the ranks are that are not ready, as in "3 in connect, 61 in barrier".
@@ -115,7 +116,7 @@ mod tests {
     fn unfinished_ranks_are_counted_by_phase() {
         let timings = Timings::new(&["a", "b", "c"], 4);
         for laps in [&["a", "b", "c"][..], &["a", "b"], &["a", "b"]] {
-            let mut stopwatch = timings.stopwatch();
+            let mut stopwatch = timings.stopwatch(Instant::now());
             laps.iter().for_each(|name| stopwatch.lap(name));
         }
         assert_eq!(timings.describe_unfinished(), "1 of 4 ranks ready (1 in a, 2 in c)");

@@ -18,13 +18,27 @@ const PATIENT: Duration = Duration::from_secs(30);
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 fn main() -> Outcome {
-    tour(&std::env::args().nth(1).ok_or("usage: tour HOST:PORT")?)
+    let address = &std::env::args().nth(1).ok_or("usage: tour HOST:PORT")?;
+    blocking(address)?;
+    println!("blocking: ok");
+    on_tokio(address)?;
+    println!("tokio: ok");
+    #[cfg(all(feature = "tokio-uring", target_os = "linux"))]
+    {
+        on_uring(address)?;
+        println!("tokio-uring: ok");
+    }
+    Ok(())
 }
 
-fn tour(address: &str) -> Outcome {
-    // A prefix of its own lets the tour run again on the same store.
+/// With a new prefix each time, so that the tour can run again on the same store.
+fn fresh_options() -> Options {
     let run = format!("tour-{:016x}", fastrand::u64(..));
-    let options = Options::new().prefix(&run).connect_timeout(PATIENT).wait_timeout(PATIENT);
+    Options::new().prefix(&run).connect_timeout(PATIENT).wait_timeout(PATIENT)
+}
+
+fn blocking(address: &str) -> Outcome {
+    let options = fresh_options();
     let connect = |part| Client::connect(address, &options.clone().prefix(part));
 
     let mut outer = Client::connect(address, &options)?;
@@ -36,23 +50,19 @@ fn tour(address: &str) -> Outcome {
     counters(&mut connect("counters")?)?;
     waits(&mut connect("waits")?, &mut connect("waits")?)?;
     queues(&mut connect("queues")?, &mut connect("queues")?)?;
-    refusal(&mut connect("refusal")?)?;
-    println!("blocking: ok");
+    refusal(&mut connect("refusal")?)
+}
 
-    let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    tokio.block_on(asynchronously::<Tokio>(address, options.clone().prefix("tokio")))?;
-    println!("tokio: ok");
+fn on_tokio(address: &str) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(asynchronously::<Tokio>(address))
+}
 
-    #[cfg(all(feature = "tokio-uring", target_os = "linux"))]
-    match tokio_uring::Runtime::new(&tokio_uring::builder()) {
-        Ok(uring) => {
-            let options = options.prefix("uring");
-            uring.block_on(asynchronously::<muster_client::Uring>(address, options))?;
-            println!("tokio-uring: ok");
-        }
-        Err(refusal) => return Err(format!("this host refuses io_uring: {refusal}").into()),
-    }
-    Ok(())
+#[cfg(all(feature = "tokio-uring", target_os = "linux"))]
+fn on_uring(address: &str) -> Outcome {
+    let runtime = tokio_uring::Runtime::new(&tokio_uring::builder())
+        .map_err(|refusal| format!("this host refuses io_uring: {refusal}"))?;
+    runtime.block_on(asynchronously::<muster_client::Uring>(address))
 }
 
 /// Too long for one send or one receive, and within the 8 MiB that PyTorch's server takes.
@@ -141,7 +151,8 @@ fn refusal(store: &mut Client) -> Outcome {
     Ok(())
 }
 
-async fn asynchronously<R: Runtime>(address: &str, options: Options) -> Outcome {
+async fn asynchronously<R: Runtime>(address: &str) -> Outcome {
+    let options = fresh_options();
     let mut ours = AsyncClient::<R>::connect(address, &options).await?;
     let mut theirs = AsyncClient::<R>::connect(address, &options).await?;
 
@@ -174,10 +185,28 @@ async fn push_soon<R: Runtime>(producer: &mut AsyncClient<R>) -> Result<(), Erro
     producer.ping().await
 }
 
-#[test]
-fn the_tour_passes_twice_on_one_muster() {
-    let server = musterd::Server::start(musterd::Settings::ephemeral()).unwrap();
-    let address = server.job_addresses()[0].to_string();
-    tour(&address).unwrap();
-    tour(&address).unwrap();
+#[cfg(test)]
+mod tests {
+    fn twice_on_muster(part: fn(&str) -> super::Outcome) {
+        let server = musterd::Server::start(musterd::Settings::ephemeral()).unwrap();
+        let address = server.job_addresses()[0].to_string();
+        part(&address).unwrap();
+        part(&address).unwrap();
+    }
+
+    #[test]
+    fn the_blocking_tour_passes() {
+        twice_on_muster(super::blocking);
+    }
+
+    #[test]
+    fn the_tokio_tour_passes() {
+        twice_on_muster(super::on_tokio);
+    }
+
+    #[test]
+    #[cfg(all(feature = "tokio-uring", target_os = "linux"))]
+    fn the_uring_tour_passes() {
+        twice_on_muster(super::on_uring);
+    }
 }

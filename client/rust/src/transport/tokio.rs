@@ -17,18 +17,18 @@ use super::{Moved, Runtime, Transport, receive_bytes, refuse_self_connection};
 /// ```
 /// use muster_client::{AsyncClient, Options, Tokio};
 ///
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let server = musterd::Server::start(musterd::Settings::ephemeral())?;
 /// # let address = &server.job_addresses()[0].to_string();
+/// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
 /// let mut reader = AsyncClient::<Tokio>::connect(address, &Options::new()).await?;
 /// let mut writer = AsyncClient::<Tokio>::connect(address, &Options::new()).await?;
 ///
 /// let id = tokio::spawn(async move { reader.get("id").await });
 /// writer.set("id", "4f2a").await?;
 /// assert_eq!(id.await??, b"4f2a");
-/// # Ok(())
-/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// # })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 pub struct Tokio(pub(super) TcpStream);
