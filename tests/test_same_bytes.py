@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from harness.musterd import Musterd
+from harness.musterd import PLACEMENTS, Musterd
 from harness.pytorch_wire import Connection, Op, request
 from harness.random_script import random_script
 from harness.replay import Send, assert_same_replies
@@ -12,9 +12,13 @@ from harness.replay import Send, assert_same_replies
 STEPS = 3000
 
 
-def test_a_random_script_gets_the_same_bytes(seed, stock, musterd):
+def test_a_random_script_gets_the_same_bytes(seed, stock, musterd, placement):
     print(f"to repeat: tests/run -k same_bytes --seeds {seed}:{seed + 1}")
     assert_same_replies(random_script(seed, STEPS), stock, musterd)
+
+    metrics = musterd.metrics()
+    served = [metrics[f'muster_reactor_requests_total{{reactor="{index}"}}'] for index in (0, 1)]
+    assert all(served) == (placement == PLACEMENTS["spread"])
 
 
 def test_a_script_has_every_request_and_splits_and_releases():

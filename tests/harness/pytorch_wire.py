@@ -1,6 +1,7 @@
 """The TCPStore protocol on a bare socket, sharing no code with the server."""
 
 import enum
+import reprlib
 import socket
 import struct
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Request(NamedTuple):
         return bytes([self.op]) + encode_field(self.fields)
 
     def __repr__(self):
-        return f"{self.op.name} {repr(self.fields)[:200]}"
+        return f"{self.op.name} {reprlib.repr(self.fields)}"
 
 
 def request(op, *fields):
