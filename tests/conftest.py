@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import environments  # noqa: E402
+from harness import environments, package  # noqa: E402
 from harness.musterd import DRIVERS, PLACEMENTS, Musterd  # noqa: E402
 from harness.stock import Stock  # noqa: E402
 
@@ -60,3 +60,9 @@ def stock(stock_process):
     """PyTorch's own server, empty."""
     stock_process.restart()
     return stock_process
+
+
+@pytest.fixture(scope="session")
+def python_package(tmp_path_factory):
+    """A directory that, as PYTHONPATH, gives a process client/python and its torchrun backend."""
+    return str(package.install(tmp_path_factory.mktemp("package")))

@@ -1,0 +1,92 @@
+"""The job in which torchrun's agents meet, and how a launch keeps clear of the one before it."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from torch.distributed import PrefixStore, Store
+
+from ._api import Api, Job
+from ._errors import MusterError
+from ._lease import Lease
+from ._names import round_prefix, unique_name
+from ._settings import variable
+from ._store import connect
+
+# An attempt is lost only when another agent replaces the job, which a relaunch does once.
+_JOIN_ATTEMPTS_MAX = 4
+
+
+class Launch:
+    """This agent's hold on the agents' job, and its connection to it."""
+
+    def __init__(self, api: Api, name: str, timeout: timedelta) -> None:
+        self.api = api
+        self.hold = unique_name("torchrun")
+        self._lease, self._root = self._join(name, timeout)
+        self.job = self._lease.job
+
+    def current_generation(self) -> tuple[int, Store]:
+        """A job that outlives one launch gives the next a generation: keys of its own."""
+        number = int(self._root.compare_set("muster/generation", "", "0"))
+        return number, PrefixStore(f"launch-{number}", self._root)
+
+    def retire_generation(self, number: int) -> None:
+        self._root.compare_set("muster/generation", str(number), str(number + 1))
+
+    def next_round_name(self) -> str:
+        number = self._root.add("muster/rounds", 1) - 1
+        return f"{round_prefix(self.job.name, self.job.id)}{number}"
+
+    def lease_round(self, name: str) -> Lease:
+        job = self.job
+        networks = job.networks or None
+        return Lease(self.api, name, self.hold, networks=networks, tls=job.tls, spread=job.spread)
+
+    def leave(self) -> None:
+        self._lease.release()
+
+    def _join(self, name: str, timeout: timedelta) -> tuple[Lease, Store]:
+        for _ in range(_JOIN_ATTEMPTS_MAX):
+            lease = Lease(self.api, name, self.hold)
+            try:
+                if (store := self._enter(lease.job, timeout)) is not None:
+                    return lease, store
+            except BaseException:
+                lease.release()
+                raise
+            lease.release()
+        raise MusterError(f"job {name} keeps being ended: is another launch using this name?")
+
+    def _enter(self, job: Job, timeout: timedelta) -> Store | None:
+        if job.kind != "leased":
+            raise MusterError(f"{job.name} is a standing job: choose another --rdzv-id")
+        if _is_abandoned(job) and _is_replaceable(job):
+            if self.api.end(job):
+                self._end_rounds(job)
+            return None
+        try:
+            return connect(job, timeout)
+        except MusterError:
+            if self.api.is_live(job):
+                raise
+            return None
+
+    def _end_rounds(self, job: Job) -> None:
+        prefix = round_prefix(job.name, job.id)
+        for other in self.api.jobs(job.tenant):
+            if other.name.startswith(prefix):
+                self.api.end(other)
+
+
+def _is_abandoned(job: Job) -> bool:
+    # An agent stays connected for as long as it lives.
+    return job.clients_seen > 0 and job.connections == 0
+
+
+def _is_replaceable(job: Job) -> bool:
+    """Whether any agent would create the job just as it is, and no launcher counts on it.
+
+    Other jobs are kept, and torch drops their dead agents once the heartbeats are overdue.
+    """
+    return job.spread and not job.networks and job.name != variable("MUSTER_JOB")

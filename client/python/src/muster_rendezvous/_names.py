@@ -1,0 +1,67 @@
+"""Names of jobs and holds."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import secrets
+import socket
+
+from ._errors import MusterError
+from ._settings import variable
+
+NAME_LENGTH_MAX = 128
+# What torchrun passes when --rdzv-id is left out.
+_NO_RENDEZVOUS_ID = "none"
+_ROUND_DIGITS_MAX = 10
+
+
+def job_name(text: str) -> str:
+    """`text` if it is a valid name, or else what can be kept of it and a digest of the whole."""
+    readable = _readable(text)
+    if readable == text and len(text) <= NAME_LENGTH_MAX:
+        return text
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    return _fit(readable, f"-{digest}")
+
+
+def unique_name(kind: str) -> str:
+    return _fit(_readable(f"{kind}-{socket.gethostname()}"), f"-{secrets.token_hex(8)}")
+
+
+def launch_name(rendezvous_id: str, nodes_max: int) -> str:
+    """The job in which the agents of one torchrun launch meet."""
+    if rendezvous_id != _NO_RENDEZVOUS_ID:
+        return job_name(rendezvous_id)
+    if name := variable("MUSTER_JOB"):
+        return job_name(name)
+    if nodes_max == 1:
+        return unique_name("torchrun")
+    if name := slurm_name():
+        return name
+    raise MusterError(
+        "a launch on several nodes needs a name that no other launch uses: "
+        "pass the same --rdzv-id NAME on every node"
+    )
+
+
+def slurm_name() -> str | None:
+    job = variable("SLURM_JOB_ID")
+    if job is None:
+        return None
+    step = variable("SLURM_STEP_ID") or "batch"
+    restarts = variable("SLURM_RESTART_COUNT") or "0"
+    return job_name(f"slurm-{job}.{step}.{restarts}")
+
+
+def round_prefix(name: str, attempt: str) -> str:
+    """What the names of a launch's round leases start with. The round's number follows."""
+    return _fit(name, f".{attempt[:8]}.round-", NAME_LENGTH_MAX - _ROUND_DIGITS_MAX)
+
+
+def _readable(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-") or "job"
+
+
+def _fit(stem: str, suffix: str, length_max: int = NAME_LENGTH_MAX) -> str:
+    return stem[: length_max - len(suffix)] + suffix

@@ -1,0 +1,98 @@
+"""Where the admin address is and how to be let in, from arguments and the environment."""
+
+from __future__ import annotations
+
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ._errors import MusterError
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 29501
+
+
+def variable(name: str) -> str | None:
+    """An empty variable counts as unset, as it does for the server."""
+    return os.environ.get(name) or None
+
+
+def number_variable(name: str) -> int | None:
+    text = variable(name)
+    try:
+        return None if text is None else int(text)
+    except ValueError:
+        raise MusterError(f"{name} must be a whole number, not {text!r}") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
+    tenant: str | None
+    token: str | None = field(repr=False)
+
+    @classmethod
+    def load(cls, address: str | None) -> Settings:
+        configured = (variable("MUSTER_SERVER") or DEFAULT_HOST).strip()
+        scheme, host, port = _parse_address(address or configured)
+        authority = variable("MUSTER_CA")
+        if not scheme and (authority or configured.lower().startswith("https://")):
+            scheme = "https"
+        tls = _tls_context(authority) if scheme == "https" else None
+        return cls(host, port, tls, variable("MUSTER_TENANT"), _token())
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+
+
+def _parse_address(text: str) -> tuple[str, str, int]:
+    text = text.strip()
+    mistake = MusterError(
+        f"{text!r} is not an admin address: write HOST:PORT, [IPV6]:PORT or https://HOST:PORT"
+    )
+    try:
+        url = urlsplit(text if "://" in text else f"//{text}")
+        host, port = url.hostname or "", url.port
+        host.encode("idna")
+    except ValueError:
+        raise mistake from None
+    extras = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
+    if extras or port == 0 or url.scheme not in ("", "http", "https"):
+        raise mistake
+    if not re.fullmatch(r"[\w.:%-]+", host):
+        raise mistake
+    return url.scheme, host, port or DEFAULT_PORT
+
+
+def _tls_context(authority: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise MusterError(f"MUSTER_CA must name a PEM certificate: {authority}: {error}") from None
+
+
+def _token() -> str | None:
+    source, token = "MUSTER_TOKEN", variable("MUSTER_TOKEN")
+    if token is None:
+        path = variable("MUSTER_TOKEN_FILE")
+        if path is None:
+            return None
+        source = f"MUSTER_TOKEN_FILE ({path})"
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise MusterError(f"cannot read {source}: {error.strerror}") from None
+        # The server takes the same file in these encodings.
+        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        token = content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    token = token.strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise MusterError(f"{source} must hold one word of visible ASCII")
+    return token

@@ -1,0 +1,104 @@
+"""A PyTorch store on a job's port."""
+
+from __future__ import annotations
+
+import weakref
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from ._api import PATIENCE_SECONDS, Api, Job, attempts
+from ._errors import MusterError, RefusedError, UnreachableError
+from ._lease import Lease
+from ._names import job_name, slurm_name, unique_name
+from ._settings import Settings, number_variable, variable
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_PROCESS = unique_name("store")
+
+
+def store(
+    name: str | None = None,
+    *,
+    server: str | None = None,
+    rank: int | None = None,
+    ranks: int | None = None,
+    timeout: timedelta = timedelta(minutes=5),
+) -> TCPStore:
+    """Creates or joins the job `name`, and returns a store that is connected to it.
+
+    The job is held until the store is collected or the process exits.
+
+    Args:
+        name: By default the job that `muster run` or torchrun started this process in, or else
+            one named for the Slurm step.
+        server: The admin address. By default `MUSTER_SERVER`.
+        rank: This process's rank, by which a relaunch is told from the launch before it. By
+            default `RANK`.
+        ranks: How many ranks the job should have. By default `WORLD_SIZE`.
+        timeout: The store's time-out. It also limits retries, which take a minute at most.
+
+    Raises:
+        MusterError: A setting is wrong, or the server refused or could not be reached.
+    """
+    if timeout <= timedelta(0):
+        raise MusterError(f"the timeout must be positive, not {timeout}")
+    api = Api(Settings.load(server), min(PATIENCE_SECONDS, timeout.total_seconds()))
+    launchers_job = variable("MUSTER_JOB")
+    if launchers_job and name in (None, launchers_job):
+        try:
+            # The launcher holds it, and has taken the rank.
+            return connect(api.find(job_name(launchers_job)), timeout)
+        except RefusedError as error:
+            if error.code != "not_found":
+                raise
+
+    if name is None:
+        name = launchers_job or slurm_name()
+    if not name:
+        raise MusterError("name the job, as in store('train-7'), or start under `muster run`")
+    lease = _lease(
+        api,
+        job_name(name),
+        number_variable("RANK") if rank is None else rank,
+        number_variable("WORLD_SIZE") if ranks is None else ranks,
+    )
+    try:
+        connected = connect(lease.job, timeout)
+    except BaseException:
+        lease.release()
+        raise
+    weakref.finalize(connected, lease.release)
+    return connected
+
+
+def _lease(api: Api, name: str, rank: int | None, ranks: int | None) -> Lease:
+    # One hold per rank, so that a second store in this process is not taken for a relaunch.
+    hold = unique_name("store") if rank is None else job_name(f"{_PROCESS}.{rank}")
+    for _ in attempts(api.patience_seconds):
+        try:
+            return Lease(api, name, hold, rank, ranks=ranks)
+        except RefusedError as error:
+            # The launch before this one may still be on its way out.
+            if error.code != "conflict" or rank is None:
+                raise
+            conflict = error
+    raise conflict
+
+
+def connect(job: Job, timeout: timedelta) -> TCPStore:
+    from torch.distributed import TCPStore
+
+    if job.tls and not variable("TORCH_TCPSTORE_TLS_CERT"):
+        raise MusterError(
+            f"job {job.name} accepts only TLS: use PyTorch 2.16 or later, and set "
+            "TORCH_TCPSTORE_TLS_CERT, TORCH_TCPSTORE_TLS_KEY and TORCH_TCPSTORE_TLS_CA"
+        )
+    try:
+        return TCPStore(job.host, job.port, is_master=False, timeout=timeout)
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        raise UnreachableError(
+            f"cannot connect to job {job.name} at {job.host}, port {job.port}. If `muster why "
+            f"{job.name}` shows no refusal, check that this node can reach that address."
+        ) from error
