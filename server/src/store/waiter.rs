@@ -59,12 +59,18 @@ impl WaitList {
     /// Ticks the oldest waiter that is still there.
     pub fn tick_oldest(&mut self, wakes: &mut Wakes) {
         while self.waiters.pop_front().is_some_and(|waiter| waiter.tick(wakes) == Tick::Lost) {}
+        // Those who have left may be all that remains, and they would keep the key's entry alive.
+        self.sweep_if_due();
     }
 
     /// Notes that one waiter was abandoned. Searching for it would make a whole job's time-out
     /// quadratic, so the list is swept only once half of it has gone. Returns the steps taken.
     pub fn note_departure(&mut self) -> usize {
         self.departed += 1;
+        self.sweep_if_due()
+    }
+
+    fn sweep_if_due(&mut self) -> usize {
         let listed = self.waiters.len();
         if self.departed * 2 < listed {
             return 1;
