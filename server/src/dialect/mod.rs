@@ -7,6 +7,8 @@ mod context;
 mod detect;
 mod outbox;
 mod pytorch;
+#[cfg(test)]
+mod tests;
 
 pub use budget::Budget;
 use client::Progress;

@@ -1,0 +1,5 @@
+//! The dialects with no socket and a fake clock. `world` knows no protocol; each of the other
+//! modules tells stories in one.
+
+mod pytorch;
+mod world;

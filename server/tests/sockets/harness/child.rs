@@ -1,0 +1,113 @@
+//! The real binary, in a child process.
+#![expect(unsafe_code, reason = "a seccomp filter is installed between fork and exec")]
+
+use std::io::{self, BufRead, BufReader};
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::{Admin, PATIENCE, eventually};
+
+/// A command with `flags` that uses only loopback ports of the kernel's choosing, unless the flags
+/// name others, and takes nothing from our environment.
+pub fn musterd(flags: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_musterd"));
+    command.env_clear().args(flags).envs([
+        ("MUSTER_LISTEN", "127.0.0.1:0"),
+        ("MUSTER_ADMIN", "127.0.0.1:0"),
+        ("MUSTER_REACTORS", "2"),
+        ("MUSTER_LOG_FORMAT", "json"),
+    ]);
+    command
+}
+
+/// Makes `io_uring_setup` fail for this child alone, as Docker's default profile does.
+pub fn block_io_uring(command: &mut Command) -> &mut Command {
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_io_uring_setup as u32, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let install = move || {
+        rustix::thread::set_no_new_privs(true)?;
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+        // SAFETY: the program and its filter outlive the call, which copies them.
+        match unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    };
+    // SAFETY: `install` makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(install) }
+}
+
+/// A running `musterd`, killed on drop.
+pub struct Musterd {
+    child: Child,
+    lines: Receiver<String>,
+    seen: Vec<String>,
+}
+
+impl Musterd {
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (stderr, (sender, lines)) = (child.stderr.take().unwrap(), mpsc::channel());
+        std::thread::spawn(move || {
+            BufReader::new(stderr).lines().map_while(Result::ok).try_for_each(|it| sender.send(it))
+        });
+        Self { child, lines, seen: Vec::new() }
+    }
+
+    /// The first line on standard error that has `text` in it.
+    #[track_caller]
+    pub fn line_with(&mut self, text: &str) -> String {
+        loop {
+            if let Some(line) = self.seen.iter().find(|line| line.contains(text)) {
+                return line.clone();
+            }
+            match self.lines.recv_timeout(PATIENCE) {
+                Ok(line) => self.seen.push(line),
+                Err(_) => panic!("no line has {text:?} in it:\n{}", self.seen.join("\n")),
+            }
+        }
+    }
+
+    /// The first log record whose message starts with `message`.
+    #[track_caller]
+    pub fn logged(&mut self, message: &str) -> Value {
+        serde_json::from_str(&self.line_with(&format!("\"message\":\"{message}"))).unwrap()
+    }
+
+    /// Of the first standing job.
+    pub fn address(&mut self) -> SocketAddr {
+        self.logged("listening")["address"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub fn admin(&mut self) -> Admin {
+        Admin(self.logged("ready")["admin"].as_str().unwrap().parse().unwrap())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn exit_status(&mut self) -> ExitStatus {
+        eventually("musterd's having exited", true, || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Musterd {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}

@@ -1,0 +1,15 @@
+//! The server through real sockets on loopback.
+//!
+//! A test is a function of a [`harness::Setup`], named in its module's `in_every_setup!` list, which
+//! runs it on both drivers, with the job on one reactor and spread over several. `process` runs the
+//! real binary instead.
+
+#[macro_use]
+mod harness;
+
+mod closing;
+mod flow;
+mod placement;
+mod process;
+mod refusals;
+mod waits;
