@@ -18,6 +18,7 @@ mod server;
 pub mod settings;
 pub mod store;
 mod sync;
+mod tls;
 
 pub use process::main;
 pub use server::{Server, StartError};

@@ -9,10 +9,13 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::settings::{Invocation, Settings};
+use crate::tls::Credentials;
 use crate::{Server, admin, host, logging, reactor};
 
 /// As for a bad flag. Any other failure is 1.
 const BAD_SETTINGS: u8 = 2;
+
+const LAST_RELOAD: &str = "muster_config_last_reload_successful";
 
 /// The whole program. `args` starts with its name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -24,6 +27,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     host::raise_open_file_limit();
     let report = host::check(&settings, &reactor::probe_io_uring());
     if invocation.check {
+        if let Err(error) = Credentials::load(&settings) {
+            return fail(&error, ExitCode::from(BAD_SETTINGS));
+        }
         writeln!(io::stdout(), "{report}").ok();
         return if report.is_sufficient() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
@@ -32,18 +38,43 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     admin::install_recorder();
     let log = logging::start(settings.log_format, settings.log_level);
     report.log();
-    let outcome = serve(settings);
+    let outcome = serve(&invocation, settings);
     drop(log);
     outcome.map_or_else(|error| fail(&*error, ExitCode::FAILURE), |()| ExitCode::SUCCESS)
 }
 
-fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
+fn serve(invocation: &Invocation, settings: Settings) -> Result<(), Box<dyn Error>> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    metrics::describe_gauge!(LAST_RELOAD, "Whether the last SIGHUP's settings were accepted");
+    last_reload().set(1);
     let server = Server::start(settings)?;
-    let signal = signals.forever().find(|&signal| signal != SIGHUP);
-    tracing::info!(target: "lifecycle", signal, "stopping");
-    drop(server);
+    for signal in &mut signals {
+        if signal != SIGHUP {
+            tracing::info!(target: "lifecycle", signal, "stopping");
+            break;
+        }
+        let outcome = reload(invocation, &server);
+        if let Err(error) = &outcome {
+            tracing::error!(target: "lifecycle", %error, "reload failed; the old settings stay in force");
+        }
+        last_reload().set(u8::from(outcome.is_ok()));
+    }
     Ok(())
+}
+
+fn reload(invocation: &Invocation, server: &Server) -> Result<(), Box<dyn Error>> {
+    let settings = invocation.reload(server.settings())?;
+    server.reload(&settings)?;
+    tracing::info!(target: "lifecycle", tenants = settings.tenants.len(), "reloaded");
+    let ignored = server.settings().restart_needed_for(&settings).join(", ");
+    if !ignored.is_empty() {
+        tracing::warn!(target: "lifecycle", keys = ignored, "these settings change only at a restart");
+    }
+    Ok(())
+}
+
+fn last_reload() -> metrics::Gauge {
+    metrics::gauge!(LAST_RELOAD)
 }
 
 fn fail(error: &dyn Error, status: ExitCode) -> ExitCode {

@@ -3,14 +3,13 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::Instant;
 
-use crate::admin::{self, Admin};
+use crate::admin::{Admin, State};
 use crate::host;
-use crate::jobs::{Charter, Job};
-use crate::reactor::{self, DriverKind, Pool};
+use crate::jobs::{Host, JobError, Registry};
+use crate::reactor::{DriverKind, Pool};
 use crate::settings::{IoChoice, Settings};
-use crate::store::{Account, Resource, Scope};
+use crate::tls::{Credentials, TlsError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -21,6 +20,10 @@ pub enum StartError {
          to allow it, and `--io epoll` does without"
     )]
     IoUring(io::Error),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("the standing job on {0} cannot start: {1}")]
+    Standing(SocketAddr, JobError),
     #[error("cannot start: {0}")]
     Io(#[from] io::Error),
 }
@@ -37,59 +40,58 @@ fn bind_advice(error: &io::Error, address: &SocketAddr) -> String {
 /// A running server. Dropping it closes every port and connection.
 pub struct Server {
     admin: Admin,
-    state: Arc<admin::State>,
+    state: Arc<State>,
+    job_addresses: Vec<SocketAddr>,
 }
 
 impl Server {
     pub fn start(settings: Settings) -> Result<Self, StartError> {
+        let credentials = Credentials::load(&settings)?;
+        let reactors = start_reactors(&settings)?;
         let bind_error = |flag, address| move |source| StartError::Bind { flag, address, source };
-        let listeners = settings.standing.iter().map(|job| {
-            reactor::listen(job.listen, settings.keepalive)
-                .map_err(bind_error("--listen", job.listen))
-        });
+        // Every port is bound before any is served, so that no rank joins a server that then fails.
+        let standing = settings.standing.iter();
+        let listeners =
+            standing.map(|it| reactors.bind(it.listen).map_err(bind_error("--listen", it.listen)));
         let listeners: Vec<_> = listeners.collect::<Result<_, _>>()?;
         let admin_listener =
             TcpListener::bind(settings.admin).map_err(bind_error("--admin", settings.admin))?;
 
-        let account = Account::server();
-        account.set_limit(Resource::Bytes, Some(settings.memory_max));
-        account.set_limit(Resource::Connections, Some(host::descriptors_for_jobs(&settings)));
-        let reactors = start_reactors(&settings)?;
-
-        let mut jobs = Vec::new();
-        for (index, (standing, (listener, address))) in
-            settings.standing.iter().zip(listeners).enumerate()
-        {
-            let charter = Charter {
-                id: index as u64,
-                name: address.to_string(),
-                address,
-                options: standing.options.clone(),
-                home: index % settings.reactors,
-                reactors: settings.reactors,
-                resets_between_launches: settings.standing_reset,
-            };
-            let job = Arc::new(Job::new(charter, account.child(Scope::Job), Instant::now()));
-            reactors.listen(job.clone(), listener);
-            tracing::info!(target: "lifecycle", job = job.name(), %address, "listening");
-            jobs.push(job);
+        let descriptors = host::descriptors_for_jobs(&settings);
+        let state = Arc::new(State::new(Registry::new(reactors, settings.clone(), descriptors)));
+        state.apply(&settings, credentials);
+        let job_addresses: Vec<_> = listeners.iter().map(|(_, address)| *address).collect();
+        for (standing, bound @ (_, address)) in settings.standing.iter().zip(listeners) {
+            let job = state.jobs.add_standing(&standing.options, bound);
+            let job = job.map_err(|error| StartError::Standing(address, error))?;
+            tracing::info!(target: "lifecycle", job = job.name, %address, "listening");
         }
 
-        let state = Arc::new(admin::State { settings, account, jobs, reactors });
         let admin = Admin::start(admin_listener, state.clone())?;
         tracing::info!(
             target: "lifecycle",
             admin = %admin.address(),
-            io = state.reactors.kind().label(),
-            reactors = state.settings.reactors,
+            io = state.jobs.host.kind().label(),
+            reactors = settings.reactors,
             "ready"
         );
-        Ok(Self { admin, state })
+        Ok(Self { admin, state, job_addresses })
+    }
+
+    /// The settings that it started with.
+    pub fn settings(&self) -> &Settings {
+        self.state.jobs.settings()
+    }
+
+    /// Applies the tenants, tokens, quotas and certificates of `settings`: all of them, or none.
+    pub fn reload(&self, settings: &Settings) -> Result<(), TlsError> {
+        self.state.apply(settings, Credentials::load(settings)?);
+        Ok(())
     }
 
     /// The standing jobs' addresses, in the order of the settings.
     pub fn job_addresses(&self) -> Vec<SocketAddr> {
-        self.state.jobs.iter().map(|job| job.charter.address).collect()
+        self.job_addresses.clone()
     }
 
     pub fn admin_address(&self) -> SocketAddr {
@@ -97,13 +99,13 @@ impl Server {
     }
 
     pub fn reactors(&self) -> &Pool {
-        &self.state.reactors
+        &self.state.jobs.host
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.state.reactors.stop();
+        self.reactors().stop();
     }
 }
 

@@ -7,11 +7,11 @@ use std::sync::OnceLock;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
-use super::State;
-use super::exposition::Exposition;
+use super::exposition::{Exposition, Family};
+use super::{State, job_metrics};
 use crate::dialect::Operation;
 use crate::host;
-use crate::jobs::Reason;
+use crate::jobs::{Caller, Reason};
 use crate::reactor::{Durations, Stats};
 use crate::store::Resource;
 
@@ -44,19 +44,21 @@ pub fn install_recorder() {
     RECORDER.get_or_init(|| PrometheusBuilder::new().install_recorder().ok());
 }
 
-pub fn render(state: &State) -> String {
+/// With no `caller`, the series that name a job or a tenant are left out.
+pub fn render(state: &State, caller: Option<&Caller>) -> String {
     let recorded = RECORDER.get().and_then(Option::as_ref).map(PrometheusHandle::render);
     let mut out = Exposition(recorded.unwrap_or_default());
-    let labels = [("version", env!("CARGO_PKG_VERSION")), ("io", state.reactors.kind().label())];
+    let labels = [("version", env!("CARGO_PKG_VERSION")), ("io", state.jobs.host.kind().label())];
     out.gauge("muster_build_info", "The version and the I/O driver in use").series(&labels, 1);
 
-    let reports = state.reactors.reports();
+    let reports = state.jobs.host.reports();
     reactors(&mut out, &reports);
     // A sum that left out a silent reactor would look like a counter going back.
     if let Some(reports) = reports.into_iter().collect::<Option<Vec<_>>>() {
         traffic(&mut out, &reports);
     }
     holdings(&mut out, state);
+    job_metrics::render(&mut out, state, caller);
     process(&mut out);
     out.0
 }
@@ -66,7 +68,7 @@ fn reactors(out: &mut Exposition, reports: &[Option<Stats>]) {
     for (index, report) in reports.iter().enumerate() {
         up.series(&[("reactor", &index.to_string())], u8::from(report.is_some()));
     }
-    let each = |mut family: super::exposition::Family<'_>, value: fn(&Stats) -> f64| {
+    let each = |mut family: Family<'_>, value: fn(&Stats) -> f64| {
         for (index, report) in reports.iter().enumerate() {
             report
                 .iter()
@@ -118,7 +120,7 @@ fn traffic(out: &mut Exposition, reports: &[Stats]) {
 }
 
 fn holdings(out: &mut Exposition, state: &State) {
-    let account = &state.account;
+    let account = &state.jobs.account;
     for (name, help, resource) in [
         ("muster_connections", "Open connections on jobs' ports", Resource::Connections),
         ("muster_waiters", "Parked waits", Resource::Waits),

@@ -1,35 +1,56 @@
-//! The admin address: metrics and health over HTTP, on a thread of its own. Housekeeping runs on
-//! the same thread, so that nothing slow is left to a reactor.
+//! The admin address: metrics, health and the job API, on a thread of its own. Housekeeping runs
+//! here too, so that nothing slow is left to a reactor.
 
+mod advertiser;
+mod api;
 mod exposition;
 mod http;
+mod job_metrics;
 mod metrics;
+mod reply;
 mod routes;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use parking_lot::RwLock;
+use rustls::ServerConfig;
 use tokio::sync::oneshot;
 
 pub use metrics::install_recorder;
 
-use crate::jobs::Job;
+use advertiser::Advertiser;
+
+use crate::jobs::Registry;
 use crate::reactor::Pool;
 use crate::settings::Settings;
-use crate::store::Account;
+use crate::tls::Credentials;
 
 /// Handlers wait on reactors and walk key maps, so they run on threads of their own.
 const HANDLER_THREADS_MAX: usize = 8;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct State {
-    pub settings: Settings,
-    pub account: Arc<Account>,
-    pub jobs: Vec<Arc<Job>>,
-    pub reactors: Pool,
+    pub jobs: Registry<Pool>,
+    advertiser: Advertiser,
+    tls: RwLock<Option<Arc<ServerConfig>>>,
+}
+
+impl State {
+    pub fn new(jobs: Registry<Pool>) -> Self {
+        Self { advertiser: Advertiser::new(jobs.settings()), jobs, tls: RwLock::default() }
+    }
+
+    /// Puts in force those settings that can change while the server runs.
+    pub fn apply(&self, settings: &Settings, credentials: Credentials) {
+        self.jobs.tenants.apply(settings, &credentials);
+        if self.jobs.settings().admin_tls && credentials.admin.is_some() {
+            *self.tls.write() = credentials.admin;
+        }
+    }
 }
 
 pub struct Admin {
@@ -49,7 +70,10 @@ impl Admin {
         // The standard library's backlog of 128 is too short for every node of a launch at once.
         rustix::net::listen(&listener, i32::MAX)?;
         listener.set_nonblocking(true)?;
-        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+        let listener = {
+            let _context = runtime.enter();
+            tokio::net::TcpListener::from_std(listener)?
+        };
 
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("admin".into()).spawn(move || {
@@ -77,14 +101,8 @@ impl Drop for Admin {
 
 async fn keep_house(state: Arc<State>) {
     loop {
-        tokio::time::sleep(HOUSEKEEPING_INTERVAL.min(state.settings.standing_idle)).await;
+        tokio::time::sleep(HOUSEKEEPING_INTERVAL).await;
         let state = state.clone();
-        let sweep = move || {
-            for job in &state.jobs {
-                job.clear_if_idle(state.settings.standing_idle, Instant::now());
-                job.free_retired_stores();
-            }
-        };
-        tokio::task::spawn_blocking(sweep).await.ok();
+        tokio::task::spawn_blocking(move || state.jobs.sweep()).await.ok();
     }
 }

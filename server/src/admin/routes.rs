@@ -1,54 +1,54 @@
-//! Which path does what.
+//! Which path does what, and who is asking.
 
-use std::fmt::Display;
+use std::net::IpAddr;
 
-use http_body_util::Full;
 use hyper::body::Bytes;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::header::AUTHORIZATION;
+use hyper::{Method, Request, StatusCode};
 
-use super::{State, metrics};
+use super::reply::Reply;
+use super::{State, api, metrics};
+use crate::jobs::Caller;
 
-pub struct Reply {
-    status: StatusCode,
-    content_type: &'static str,
-    body: String,
-}
-
-impl Reply {
-    fn text(status: StatusCode, body: String) -> Self {
-        Self { status, content_type: "text/plain; version=0.0.4; charset=utf-8", body }
-    }
-
-    /// `code` is for programs, and `message` for people.
-    pub fn error(status: StatusCode, code: &str, message: impl Display) -> Self {
-        let body = serde_json::json!({ "error": { "code": code, "message": message.to_string() } });
-        Self { status, content_type: "application/json", body: format!("{body}\n") }
-    }
-
-    pub fn into_response(self) -> Response<Full<Bytes>> {
-        let mut response = Response::new(Full::from(self.body));
-        *response.status_mut() = self.status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(self.content_type));
-        response
-    }
-}
-
-pub fn handle(state: &State, request: &Request<Bytes>) -> Reply {
+/// `local` is the address of ours that the request came to.
+pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<Reply, Reply> {
     let reads = matches!(*request.method(), Method::GET | Method::HEAD);
     match request.uri().path() {
-        "/metrics" if reads => Reply::text(StatusCode::OK, metrics::render(state)),
-        "/healthz" | "/readyz" if reads => health(state),
-        "/metrics" | "/healthz" | "/readyz" => {
-            Reply::error(StatusCode::METHOD_NOT_ALLOWED, "bad_request", "this path takes GET")
+        "/metrics" if reads => {
+            // With no token it names no tenant and no job, so anyone may read it.
+            let caller = match request.headers().contains_key(AUTHORIZATION) {
+                true => Some(authenticate(state, request)?),
+                false => state.jobs.tenants.identify(None),
+            };
+            Ok(Reply::text(StatusCode::OK, metrics::render(state, caller.as_ref())))
         }
-        _ => Reply::error(StatusCode::NOT_FOUND, "not_found", "there is no such path"),
+        "/healthz" | "/readyz" if reads => Ok(health(state)),
+        "/metrics" | "/healthz" | "/readyz" => {
+            Err(Reply::error(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET"))
+        }
+        path => match path.strip_prefix("/v1/") {
+            Some(path) => api::handle(state, authenticate(state, request)?, path, request, local),
+            None => Err(Reply::error(StatusCode::NOT_FOUND, "there is no such path")),
+        },
     }
+}
+
+fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply> {
+    let token = request.headers().get(AUTHORIZATION).and_then(|header| {
+        let (scheme, token) = header.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
+    });
+    state.jobs.tenants.identify(token).ok_or_else(|| {
+        let cause =
+            if token.is_some() { "the token is not known" } else { "this server needs a token" };
+        tracing::warn!(cause, "admin request refused");
+        Reply::error(StatusCode::UNAUTHORIZED, cause)
+    })
 }
 
 /// The admin address opens only once every job's port is bound, so healthy means ready too.
 fn health(state: &State) -> Reply {
-    match state.reactors.reports().iter().position(Option::is_none) {
+    match state.jobs.host.reports().iter().position(Option::is_none) {
         None => Reply::text(StatusCode::OK, "ok\n".into()),
         Some(reactor) => {
             let message = format!("reactor {reactor} does not answer\n");

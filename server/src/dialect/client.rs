@@ -202,7 +202,8 @@ impl StoreClient {
         let wait = departure.wait();
         let mut probed = wait.keys().iter().take(MISSING_KEY_PROBES_MAX);
         if let Some(key) = probed.find(|key| !self.store.contains(key)).or(wait.keys().last()) {
-            let given_up = GivenUp { waited: cx.now - wait.since(), timed_out };
+            let (waited, is_barrier) = (cx.now - wait.since(), wait.is_barrier());
+            let given_up = GivenUp { waited, timed_out, is_barrier };
             cx.job.incidents().given_up.record(key.clone(), given_up, cx.now);
         }
         self.departures.push(departure);

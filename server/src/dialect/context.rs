@@ -16,6 +16,8 @@ pub struct Context<'a> {
     /// This connection, with a tag of 0.
     pub address: Address,
     pub peer: SocketAddr,
+    /// The input came through TLS, from a holder of one of the tenant's certificates.
+    pub is_secure: bool,
     pub outbox: &'a mut Outbox,
     pub budget: &'a mut Budget,
     pub effects: &'a mut Effects,
@@ -48,6 +50,8 @@ pub enum Effect {
     /// Step the session at this time, even with no input. It replaces an earlier timer.
     Timer(Instant),
     Dial(Dial),
+    /// The input so far, and all that follows, is TLS. Step the session with what is inside it.
+    StartTls,
 }
 
 /// A connection to open, write to once, and close.

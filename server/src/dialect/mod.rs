@@ -9,6 +9,7 @@ mod outbox;
 mod pytorch;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 pub use budget::Budget;
 use client::Progress;
@@ -18,9 +19,6 @@ pub use outbox::Outbox;
 use pytorch::PyTorch;
 
 use crate::jobs::{Parting, Refusal};
-
-/// A fatal `protocol_version` alert. It makes a TLS client fail at once instead of retrying.
-const TLS_ALERT: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x46];
 
 /// The protocol state of one connection.
 ///
@@ -49,6 +47,11 @@ impl Session {
         }
     }
 
+    /// Whether the connection has yet to show what protocol it speaks.
+    pub fn is_silent(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// Gives up the connection's waits. `parting` is how the client left, unless it was sent away.
     /// Returns false if the budget ran out first.
     pub fn leave(&mut self, parting: Option<Parting>, cx: &mut Context<'_>) -> bool {
@@ -72,13 +75,13 @@ impl Dialect {
     fn recognise(first: &[u8], cx: &mut Context<'_>) -> Result<Option<Self>, Refusal> {
         let dialect = match detect::detect(first) {
             None => return Ok(None),
-            Some(Opening::PyTorch) => Self::PyTorch(PyTorch::default()),
+            Some(Opening::PyTorch) => {
+                tls::require(&tls::PYTORCH_TLS_REQUIRED, cx)?;
+                Self::PyTorch(PyTorch::default())
+            }
             Some(Opening::Http) => return Err(Refusal::Http),
             Some(Opening::Unknown) => return Err(Refusal::UnknownProtocol),
-            Some(Opening::Tls) => {
-                cx.outbox.put(&TLS_ALERT);
-                return Err(Refusal::Tls("it offered TLS to a job that does not use it".into()));
-            }
+            Some(Opening::Tls) => return tls::answer_hello(first, cx).map(|()| None),
         };
         cx.job.client_arrived();
         Ok(Some(dialect))

@@ -1,6 +1,7 @@
 //! Replies on their way out: small pieces copied together, large values spliced in by reference.
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
 
 use crate::store::Value;
 
@@ -9,6 +10,9 @@ const COPIED_VALUE_BYTES_MAX: usize = 1024;
 /// Past this much copying, every value is spliced, so that a request that names one key a million
 /// times costs a few bytes for each, not a million copies.
 const COPIED_BYTES_MAX: usize = 256 << 10;
+
+/// The kernel's limit on a scatter list.
+const SLICES_MAX: usize = 1024;
 
 /// Filled first and drained afterwards. Replies that come meanwhile go in another outbox.
 #[derive(Debug, Default)]
@@ -71,6 +75,15 @@ impl Outbox {
             [before, &value[std::mem::take(&mut skip)..]]
         });
         spliced.chain([&self.bytes[tail..]]).filter(|slice| !slice.is_empty())
+    }
+
+    /// Up to `bytes_max` of the unsent bytes, as a scatter list.
+    pub fn front(&self, bytes_max: usize) -> impl Iterator<Item = IoSlice<'_>> {
+        self.slices().take(SLICES_MAX).scan(bytes_max, |room, slice| {
+            let taken = slice.len().min(*room);
+            *room -= taken;
+            (taken > 0).then(|| IoSlice::new(&slice[..taken]))
+        })
     }
 
     /// Forgets the first `sent` unsent bytes.

@@ -58,8 +58,9 @@ impl<Subject: PartialEq, Detail> Log<Subject, Detail> {
     }
 }
 
-/// How a client's connection ended, when the server did not end it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a client's connection ended, when the server did not end it. The later, the more telling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Parting {
     Closed,
     Reset,
@@ -73,6 +74,7 @@ pub struct GivenUp {
     pub waited: Duration,
     /// The client cancelled it, as opposed to disconnecting.
     pub timed_out: bool,
+    pub is_barrier: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -100,7 +102,8 @@ impl super::Job {
     /// Logs a refusal and remembers it for the job's diagnosis.
     pub fn note_refusal(&self, peer: SocketAddr, refusal: &Refusal, now: Instant) {
         let (reason, cause) = (refusal.reason(), refusal.to_string());
-        tracing::warn!(job = self.name(), %peer, reason = reason.label(), cause, "connection refused");
+        let (job, tenant) = (self.name(), &self.tenant.name);
+        tracing::warn!(job, tenant, %peer, reason = reason.label(), cause, "connection refused");
         self.incidents().record_refusal(peer.ip(), cause, reason, now);
     }
 

@@ -3,20 +3,20 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Refusal;
 use super::incidents::Incidents;
+use super::{Refusal, Tenant};
 use crate::settings::JobOptions;
 use crate::store::{Account, Charge, Resource, Store};
 
 /// A store this small is freed on the spot. A larger one would hold up the reactor that reset it.
 const FREED_IN_PLACE_BYTES_MAX: u64 = 256 << 10;
 
-/// Never reused while the process lives.
+/// Random, so that it also tells apart the attempts of a job across a restart of the server.
 pub type JobId = u64;
 
 /// What is fixed about a job for its whole life.
@@ -29,14 +29,14 @@ pub struct Charter {
     /// The reactor that holds its listener.
     pub home: usize,
     pub reactors: usize,
-    /// Whether a second launch on the same port starts with an empty key space.
-    pub resets_between_launches: bool,
 }
 
 pub struct Job {
     pub charter: Charter,
+    pub tenant: Arc<Tenant>,
     pub account: Arc<Account>,
-    pub created: Instant,
+    /// 0 until somebody says.
+    ranks: AtomicU32,
     requests: AtomicU64,
     ended: AtomicBool,
     presence: Mutex<Presence>,
@@ -53,6 +53,8 @@ struct Presence {
     clients_ever: u64,
     /// The most clients at once since there were none.
     peak: usize,
+    /// Whether a second launch on the same port starts with an empty key space.
+    resets: bool,
     reset_armed: bool,
     /// When the last client left, or the job began.
     vacated: Instant,
@@ -61,21 +63,23 @@ struct Presence {
 }
 
 impl Job {
-    pub fn new(charter: Charter, account: Arc<Account>, now: Instant) -> Self {
+    pub fn new(charter: Charter, tenant: Arc<Tenant>, account: Arc<Account>, now: Instant) -> Self {
         let presence = Presence {
             store: Arc::new(Store::new(account.clone(), charter.reactors)),
             retired: Vec::new(),
             clients: 0,
             clients_ever: 0,
             peak: 0,
+            resets: false,
             reset_armed: false,
             vacated: now,
             used: false,
         };
         Self {
+            ranks: AtomicU32::new(charter.options.ranks.unwrap_or(0)),
             charter,
+            tenant,
             account,
-            created: now,
             requests: AtomicU64::new(0),
             ended: AtomicBool::new(false),
             presence: Mutex::new(presence),
@@ -85,6 +89,31 @@ impl Job {
 
     pub fn name(&self) -> &str {
         &self.charter.name
+    }
+
+    pub fn id_text(&self) -> String {
+        format!("{:016x}", self.charter.id)
+    }
+
+    pub fn ranks(&self) -> Option<u32> {
+        Some(self.ranks.load(Relaxed)).filter(|&ranks| ranks > 0)
+    }
+
+    pub fn set_ranks(&self, ranks: u32) {
+        self.ranks.store(ranks, Relaxed);
+    }
+
+    /// As chartered, with `ranks` as it now is.
+    pub fn options(&self) -> JobOptions {
+        JobOptions { ranks: self.ranks(), ..self.charter.options.clone() }
+    }
+
+    pub fn requires_tls(&self) -> bool {
+        self.charter.options.tls == Some(true)
+    }
+
+    pub fn reset_between_launches(&self, resets: bool) {
+        self.presence.lock().resets = resets;
     }
 
     /// Lets a new connection in. It counts against the job until the charge is dropped.
@@ -108,7 +137,7 @@ impl Job {
         presence.clients -= 1;
         if presence.clients == 0 {
             // One client at a time is a script that leaves keys for the next, not a launch.
-            presence.reset_armed |= self.charter.resets_between_launches && presence.peak > 1;
+            presence.reset_armed |= presence.resets && presence.peak > 1;
             presence.peak = 0;
             presence.vacated = now;
         }

@@ -1,9 +1,29 @@
-//! Jobs and their lifetimes. Nothing here touches a socket or reads the clock.
+//! Tenants, jobs, their lifetimes and their diagnosis. Sockets and the clock are reached only
+//! through [`Host`].
 
+mod diagnosis;
+mod error;
+mod history;
+mod holds;
 mod incidents;
 mod job;
+mod lease;
+mod ports;
 mod refusal;
+mod registry;
+mod request;
+mod roll;
+mod tenants;
+#[cfg(test)]
+mod tests;
 
+pub use diagnosis::{Diagnosis, longest_wait};
+pub use error::JobError;
 pub use incidents::{GivenUp, Parting};
 pub use job::{Charter, Job, JobId};
+pub use lease::Summary;
 pub use refusal::{Reason, Refusal};
+pub use registry::{Host, Registry};
+pub use request::{HoldRequest, JobRequest};
+pub use roll::Target;
+pub use tenants::{Caller, Tenant, Tenants};

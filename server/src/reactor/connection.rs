@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::buffers::{Inbox, SPARE_BYTES_MAX};
 use super::driver::ReceiveMode;
 use super::handle::Admitted;
+use super::tls::Tls;
 use super::token::Token;
 use crate::dialect::{Outbox, Session};
 use crate::jobs::{Parting, Refusal};
@@ -67,6 +68,8 @@ pub struct Connection {
     pub peer: SocketAddr,
     pub lane: usize,
     pub session: Session,
+    /// The one part that is not plain data.
+    pub tls: Option<Box<Tls>>,
     pub phase: Phase,
     /// Whether it is in its lane's queue.
     pub queued: bool,
@@ -104,6 +107,7 @@ impl Connection {
             peer: admitted.peer,
             lane,
             session: Session::default(),
+            tls: None,
             phase: Phase::Serving,
             queued: false,
             alarm: None,
@@ -122,6 +126,12 @@ impl Connection {
             bytes,
             _place: admitted.place,
         }
+    }
+
+    /// What the session reads.
+    #[inline]
+    pub fn input(&mut self) -> &mut Inbox {
+        self.tls.as_mut().map_or(&mut self.inbox, |tls| &mut tls.plaintext)
     }
 
     pub fn takes_input(&self) -> bool {
@@ -147,11 +157,14 @@ impl Connection {
             Sending::Resting(outbox) => outbox.unsent(),
             Sending::WithDriver { unsent, .. } => *unsent,
         };
-        started + filling >= UNSENT_BYTES_MAX
+        let unsealed = self.tls.as_ref().map_or(0, |tls| tls.unsealed());
+        started + unsealed + filling >= UNSENT_BYTES_MAX
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.outbox.is_some() || !matches!(self.sending, Sending::No)
+        self.outbox.is_some()
+            || !matches!(self.sending, Sending::No)
+            || self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
     }
 
     /// Charges the job for the connection's buffers, with the inbox at `inbox_footprint`.
@@ -163,7 +176,8 @@ impl Connection {
             Sending::Resting(outbox) => outbox.footprint(),
             Sending::WithDriver { footprint, .. } => *footprint,
         };
-        let held = size_of::<Self>() + inbox_footprint + filling + started;
+        let tls = self.tls.as_ref().map_or(0, |tls| tls.footprint());
+        let held = size_of::<Self>() + tls + inbox_footprint + filling + started;
         self.bytes.resize(held.max(CONNECTION_BYTES))
     }
 
@@ -180,6 +194,17 @@ impl Connection {
     pub fn send_away(&mut self) {
         self.phase = self.phase.max(Phase::Leaving);
         self.parting = None;
+        self.discard_input();
+    }
+
+    pub fn discard_input(&mut self) {
         self.inbox.discard();
+        self.tls.iter_mut().for_each(|tls| tls.plaintext.discard());
+    }
+
+    /// Drops every reply that the driver does not have.
+    pub fn discard_output(&mut self) {
+        self.outbox = None;
+        self.tls.iter_mut().for_each(|tls| tls.drop_unsent());
     }
 }

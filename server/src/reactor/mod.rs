@@ -17,6 +17,7 @@ mod pool;
 mod serve;
 mod socket;
 mod stats;
+mod tls;
 mod token;
 mod turn;
 
@@ -35,7 +36,6 @@ use handle::{Handle, Message};
 use lane::Lanes;
 use mail::Order;
 pub use pool::{DriverKind, Pool, Quiesced, probe_io_uring};
-pub use socket::listen;
 pub use stats::{Durations, Stats};
 use token::Token;
 

@@ -1,18 +1,19 @@
 //! The reactor threads, from the outside.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
 use super::driver::{Driver, Epoll, Uring};
 use super::handle::{Handle, Message};
-use super::{Reactor, Shared, Stats};
-use crate::jobs::{Job, JobId};
+use super::{Reactor, Shared, Stats, socket};
+use crate::jobs::{Host, Job, JobId};
 use crate::settings::Settings;
 
 /// A turn takes milliseconds, so a reactor that does not answer in this time is wedged.
@@ -33,6 +34,7 @@ pub fn probe_io_uring() -> io::Result<()> {
 pub struct Pool {
     shared: Arc<Shared>,
     kind: DriverKind,
+    keepalive: Duration,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// By reactor, a request for a report that went unanswered. No other is sent until it has been,
     /// so that a wedged reactor's mailbox does not fill with them.
@@ -53,6 +55,7 @@ impl Pool {
         let pool = Self {
             shared: Arc::new(shared),
             kind,
+            keepalive: settings.keepalive,
             threads: Mutex::default(),
             unanswered: Mutex::new((0..settings.reactors).map(|_| None).collect()),
         };
@@ -74,25 +77,6 @@ impl Pool {
 
     pub fn kind(&self) -> DriverKind {
         self.kind
-    }
-
-    /// How many connections each reactor has.
-    pub fn loads(&self) -> Vec<usize> {
-        self.shared.handles.iter().map(Handle::connections).collect()
-    }
-
-    pub fn listen(&self, job: Arc<Job>, listener: OwnedFd) {
-        self.shared.handles[job.charter.home].post([Message::Listen(job, listener)]);
-    }
-
-    /// Returns once the jobs' ports and connections are closed, or a reactor proves wedged.
-    pub fn end(&self, jobs: &[JobId]) {
-        let (done, all_done) = mpsc::channel();
-        for handle in &self.shared.handles {
-            handle.post(jobs.iter().map(|&job| Message::End(job, done.clone())));
-        }
-        drop(done);
-        all_done.recv_timeout(ANSWER_TIMEOUT).ok();
     }
 
     /// Each reactor's counts, or `None` for one that is dead or wedged.
@@ -129,6 +113,40 @@ impl Pool {
         self.shared.handles.iter().for_each(|handle| handle.post([Message::Stop]));
         // A reactor that panicked has said so already.
         threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Host for Pool {
+    type Listener = OwnedFd;
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn bind(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+        socket::listen(address, self.keepalive)
+    }
+
+    fn serve(&self, job: Arc<Job>, listener: OwnedFd) {
+        self.shared.handles[job.charter.home].post([Message::Listen(job, listener)]);
+    }
+
+    /// Gives up waiting for a reactor that is wedged.
+    fn close(&self, jobs: &[JobId]) {
+        let (done, all_done) = mpsc::channel();
+        for handle in &self.shared.handles {
+            handle.post(jobs.iter().map(|&job| Message::End(job, done.clone())));
+        }
+        drop(done);
+        all_done.recv_timeout(ANSWER_TIMEOUT).ok();
+    }
+
+    fn loads(&self) -> Vec<usize> {
+        self.shared.handles.iter().map(Handle::connections).collect()
     }
 }
 

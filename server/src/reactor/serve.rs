@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, InputEnd, Phase, Receiving, Sending};
 use super::driver::{Driver, SEND_BYTES_MAX};
+use super::tls::Tls;
 use super::{Reactor, Stats, socket};
 use crate::dialect::{Budget, Context, Effect, Step};
 use crate::jobs::Refusal;
@@ -59,12 +60,13 @@ impl Reactor {
         });
         let connection = &mut self.connections[index];
         connection.inbox.release(&mut self.spares);
+        connection.tls.iter_mut().for_each(|tls| tls.plaintext.release(&mut self.spares));
         let paid = connection.settle(connection.inbox.footprint());
 
         let refusal = match (served, paid) {
             (Err(refusal), _) => refusal,
             (Ok(_), Err(over)) => {
-                (connection.deaf, connection.outbox) = (true, None);
+                connection.deaf = true;
                 over.into()
             }
             (Ok(visit), Ok(())) => {
@@ -93,7 +95,7 @@ impl Reactor {
         }
         let connection = &mut self.connections[index];
         connection.phase = Phase::Flushing;
-        connection.inbox.discard();
+        connection.discard_input();
         // A peer that only shut down its own side may take as long as it likes to read.
         let lingers = connection.parting.is_none() && connection.has_unsent();
         self.set_alarm(index, lingers.then(|| self.now + LINGER));
@@ -120,6 +122,7 @@ impl Reactor {
                 tag: 0,
             },
             peer: connection.peer,
+            is_secure: connection.tls.is_some(),
             outbox: &mut outbox,
             budget,
             effects: &mut self.effects,
@@ -147,6 +150,8 @@ impl Reactor {
                 Effect::ResetOnClose => socket::reset_on_close(&connection.socket),
                 Effect::QuickAck => socket::acknowledge_now(&connection.socket),
                 Effect::Timer(at) => self.set_alarm(index, Some(at)),
+                // Done as soon as it is asked for, since the next step depends on it.
+                Effect::StartTls => {}
                 Effect::Dial(dial) => self.lanes[connection.lane].dials.push_back(dial),
             }
         }
@@ -155,19 +160,23 @@ impl Reactor {
 
     fn send(&mut self, driver: &mut impl Driver, index: usize, budget: &mut Budget) {
         let connection = &mut self.connections[index];
-        let outbox = match std::mem::take(&mut connection.sending) {
-            Sending::Resting(outbox) => Some(outbox),
-            Sending::No => connection.outbox.take(),
-            with_driver => return connection.sending = with_driver,
-        };
-        let Some(outbox) = outbox else { return };
         if connection.deaf {
-            connection.outbox = None;
-            if connection.dialed {
+            let was_resting = matches!(connection.sending, Sending::Resting(_));
+            if was_resting {
+                connection.sending = Sending::No;
+            }
+            if was_resting && connection.dialed {
                 self.lanes[connection.lane].job.note_failed_dial(connection.peer, self.now);
             }
-            return;
+            return connection.discard_output();
         }
+        let outbox = match (std::mem::take(&mut connection.sending), &mut connection.tls) {
+            (Sending::Resting(outbox), _) => Some(outbox),
+            (Sending::No, None) => connection.outbox.take(),
+            (Sending::No, Some(tls)) => tls.seal(&mut connection.outbox, &mut self.spares),
+            (with_driver, _) => return connection.sending = with_driver,
+        };
+        let Some(outbox) = outbox else { return };
         let (unsent, footprint) = (outbox.unsent(), outbox.footprint());
         budget.spend(SEND_STEPS);
         budget.spend_on_bytes(unsent.min(SEND_BYTES_MAX));
@@ -227,12 +236,12 @@ fn serve_requests(
             connection.hungry = false;
             break Ok(Visit::Done);
         }
-        let step = connection.session.step(connection.inbox.unserved(), cx);
+        let step = step(connection, cx);
         connection.paused = step == Ok(Step::Paused);
         connection.hungry = step == Ok(Step::Idle);
         match step {
             Ok(Step::Served { operation, bytes }) => {
-                connection.inbox.consume(bytes);
+                connection.input().consume(bytes);
                 requests += 1;
                 cx.now = Instant::now();
                 stats.served[operation as usize].record(cx.now - connection.received_at);
@@ -243,7 +252,7 @@ fn serve_requests(
             Ok(Step::Paused) => break Ok(Visit::Unfinished),
             Err(refusal) => break Err(refusal),
         }
-        match connection.inbox.unserved() {
+        match connection.input().unserved() {
             [_, ..] if must_yield => break Ok(Visit::Yielded),
             [_, ..] if cx.budget.is_spent() => break Ok(Visit::Unfinished),
             _ => {}
@@ -253,4 +262,28 @@ fn serve_requests(
         cx.job.count_requests(requests);
     }
     visit
+}
+
+/// One step of the session, with as much decrypting as that takes.
+#[inline]
+fn step(connection: &mut Connection, cx: &mut Context<'_>) -> Result<Step, Refusal> {
+    let Connection { session, inbox, tls, .. } = connection;
+    loop {
+        let input = tls.as_ref().map_or(&*inbox, |tls| &tls.plaintext).unserved();
+        let step = session.step(input, cx)?;
+        if step != Step::Idle {
+            return Ok(step);
+        }
+        if tls.is_none() && cx.effects.socket.contains(&Effect::StartTls) {
+            let lost = || Refusal::Tls("the job's tenant has just lost its client_ca".into());
+            *tls = Some(Tls::new(cx.job.tenant.tls().ok_or_else(lost)?)?);
+            cx.is_secure = true;
+        }
+        match tls {
+            Some(_) if inbox.unserved().is_empty() => return Ok(Step::Idle),
+            Some(_) if cx.budget.is_spent() => return Ok(Step::Paused),
+            Some(tls) => tls.open(inbox, cx.budget)?,
+            None => return Ok(Step::Idle),
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! What can be chosen for one job, in a `[[standing]]` table or through the job API.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -17,11 +18,13 @@ pub struct JobOptions {
     /// Where clients may connect from. Empty means anywhere.
     #[serde(deserialize_with = "networks")]
     pub networks: Vec<IpNet>,
+    /// Whether clients must show a certificate. Left open, they must if the tenant has an authority.
+    pub tls: Option<bool>,
 }
 
 impl Default for JobOptions {
     fn default() -> Self {
-        Self { ranks: None, spread: true, networks: Vec::new() }
+        Self { ranks: None, spread: true, networks: Vec::new(), tls: None }
     }
 }
 
@@ -34,7 +37,8 @@ fn ranks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::E
 
 fn networks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
     let texts = Vec::<String>::deserialize(deserializer)?;
-    texts.iter().map(|text| network(text).map_err(D::Error::custom)).collect()
+    let networks = texts.iter().map(|text| network(text).map_err(D::Error::custom));
+    Ok(networks.collect::<Result<BTreeSet<_>, _>>()?.into_iter().collect())
 }
 
 /// Gives each network one spelling, so that equal options compare equal.
@@ -64,9 +68,10 @@ mod tests {
     #[test]
     fn options_survive_a_trip_through_json() {
         let networks = vec![network("10.0.0.0/8").unwrap()];
-        for options in
-            [JobOptions::default(), JobOptions { ranks: Some(4), spread: false, networks }]
-        {
+        for options in [
+            JobOptions::default(),
+            JobOptions { ranks: Some(4), spread: false, networks, tls: Some(true) },
+        ] {
             let json = serde_json::to_string(&options).unwrap();
             assert_eq!(serde_json::from_str::<JobOptions>(&json).unwrap(), options);
         }

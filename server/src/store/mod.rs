@@ -26,6 +26,7 @@ use dashmap::DashMap;
 pub use account::{Account, Charge, OverQuota, Resource, Scope};
 pub use barrier::Arrival;
 use entry::Entry;
+pub use survey::{BarrierView, Parked};
 pub use value::Value;
 pub use values::Swap;
 pub use wait::{Departure, Filing, Wait};

@@ -55,6 +55,11 @@ impl KeyView<'_> {
 }
 
 impl Store {
+    /// The number under `key`, if it holds one.
+    pub fn counter(&self, key: &[u8]) -> Option<i64> {
+        self.read(key, |found| counter::parse(found?.0))
+    }
+
     pub fn shard_count(&self) -> usize {
         self.map.shards().len()
     }

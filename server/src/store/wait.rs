@@ -67,6 +67,10 @@ impl Wait {
         self.parked_at
     }
 
+    pub fn is_barrier(&self) -> bool {
+        self.arrival_version.is_some()
+    }
+
     /// The keys that were missing when the wait began.
     pub fn keys(&self) -> &[Key] {
         &self.keys

@@ -218,7 +218,7 @@ fn send_front(socket: BorrowedFd<'_>, outbox: &Outbox) -> Result<usize, Errno> {
     match super::contiguous_front(outbox) {
         Some(bytes) => net::send(socket, bytes, SendFlags::NOSIGNAL),
         None => {
-            let slices: Vec<_> = super::front(outbox).collect();
+            let slices: Vec<_> = outbox.front(super::SEND_BYTES_MAX).collect();
             net::sendmsg(socket, &slices, &mut Default::default(), SendFlags::NOSIGNAL)
         }
     }

@@ -7,7 +7,7 @@ mod buffer_ring;
 mod epoll;
 mod uring;
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -19,8 +19,6 @@ use crate::dialect::Outbox;
 
 /// The most that one send offers the kernel, so that a large reply takes turns with other work.
 pub const SEND_BYTES_MAX: usize = 512 << 10;
-/// The kernel's limit on a scatter list.
-const SEND_SLICES_MAX: usize = 1024;
 /// One poll stops collecting after this many events or bytes, so that serving gets its turn.
 const POLL_EVENTS_MAX: usize = 4096;
 const POLL_BYTES_MAX: usize = 2 << 20;
@@ -95,15 +93,6 @@ fn is_passing(error: &io::Error) -> bool {
             libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EINVAL | libc::EPERM
         )
     )
-}
-
-/// The front of `outbox`, as much as one send may offer.
-fn front(outbox: &Outbox) -> impl Iterator<Item = IoSlice<'_>> {
-    outbox.slices().take(SEND_SLICES_MAX).scan(SEND_BYTES_MAX, |room, slice| {
-        let taken = slice.len().min(*room);
-        *room -= taken;
-        (taken > 0).then(|| IoSlice::new(&slice[..taken]))
-    })
 }
 
 /// The front of `outbox` if it is all in one piece, which spares the scatter list.

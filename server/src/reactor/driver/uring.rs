@@ -246,7 +246,7 @@ impl Driver for Uring {
             let send = opcode::Send::new(socket, bytes.as_ptr(), bytes.len() as u32);
             (send.flags(libc::MSG_NOSIGNAL).build(), None)
         } else {
-            let slices = super::front(&outbox).map(|it| libc::iovec {
+            let slices = outbox.front(super::SEND_BYTES_MAX).map(|it| libc::iovec {
                 iov_base: it.as_ptr().cast_mut().cast(),
                 iov_len: it.len(),
             });

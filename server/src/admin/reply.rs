@@ -1,0 +1,68 @@
+//! What a handler answers.
+
+use std::fmt::Display;
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{Response, StatusCode};
+use serde::Serialize;
+
+use crate::jobs::JobError;
+
+pub struct Reply {
+    status: StatusCode,
+    content_type: &'static str,
+    body: String,
+}
+
+impl Reply {
+    pub fn text(status: StatusCode, body: String) -> Self {
+        Self { status, content_type: "text/plain; version=0.0.4; charset=utf-8", body }
+    }
+
+    pub fn json(status: StatusCode, body: &impl Serialize) -> Self {
+        let body = serde_json::to_string(body).expect("our types have no map with unusual keys");
+        Self { status, content_type: "application/json", body: body + "\n" }
+    }
+
+    pub fn error(status: StatusCode, message: impl Display) -> Self {
+        let code = match status {
+            StatusCode::UNAUTHORIZED => "unauthorized",
+            StatusCode::FORBIDDEN => "forbidden",
+            StatusCode::NOT_FOUND => "not_found",
+            StatusCode::CONFLICT => "conflict",
+            StatusCode::TOO_MANY_REQUESTS => "quota",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable",
+            StatusCode::INTERNAL_SERVER_ERROR => "internal",
+            _ => "bad_request",
+        };
+        let error =
+            serde_json::json!({ "error": { "code": code, "message": message.to_string() } });
+        Self::json(status, &error)
+    }
+
+    pub fn into_response(self) -> Response<Full<Bytes>> {
+        let mut response = Response::new(Full::from(self.body));
+        *response.status_mut() = self.status;
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.content_type));
+        if self.status == StatusCode::UNAUTHORIZED {
+            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+impl From<JobError> for Reply {
+    fn from(error: JobError) -> Self {
+        let status = match error {
+            JobError::Invalid(_) => StatusCode::BAD_REQUEST,
+            JobError::NotFound(_) => StatusCode::NOT_FOUND,
+            JobError::Conflict(_) => StatusCode::CONFLICT,
+            JobError::Quota(_) => StatusCode::TOO_MANY_REQUESTS,
+            JobError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::error(status, error)
+    }
+}

@@ -1,0 +1,217 @@
+//! A diagnosis in words: a few lines, however large the job.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::{Diagnosis, Occurrences};
+use crate::jobs::incidents::Incidents;
+use crate::jobs::{Job, Parting};
+use crate::store::Resource;
+
+/// Lines about one kind of thing, before the rest are only counted.
+const EACH_KIND_MAX: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Basis {
+    /// The server saw it.
+    Known,
+    /// Read from how the keys are named.
+    Inferred,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Line {
+    pub basis: Basis,
+    pub text: String,
+}
+
+struct Writer<'a> {
+    diagnosis: &'a Diagnosis,
+    job: &'a Job,
+    lines: Vec<Line>,
+}
+
+pub fn write(diagnosis: &Diagnosis, job: &Job, incidents: &Incidents, now: Instant) -> Vec<Line> {
+    let mut writer = Writer { diagnosis, job, lines: Vec::new() };
+    writer.attendance();
+    writer.waits();
+    writer.missing_ranks();
+    writer.refusals(incidents.refusals().unlisted);
+    writer.partings(incidents.partings.unlisted);
+    if let Some(first) = incidents.failed_dials.incidents.first() {
+        let (hosts, when) = (incidents.failed_dials.incidents.len(), Occurrences::of(first, now));
+        let (others, when) = (and_others(hosts - 1), writer.ago(when.last_seconds_ago));
+        writer
+            .known(format!("The server could not dial back to {}{others}, {when}.", first.subject));
+    }
+    writer.lines
+}
+
+fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+fn and_others(hosts: usize) -> String {
+    if hosts == 0 { String::new() } else { format!(" and {}", counted(hosts, "other host")) }
+}
+
+/// To the second, or under ten seconds to a tenth.
+fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        ..10 => format!("{:.1}s", duration.as_secs_f64()),
+        seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+    }
+}
+
+impl Writer<'_> {
+    fn known(&mut self, text: String) {
+        self.lines.push(Line { basis: Basis::Known, text });
+    }
+
+    fn inferred(&mut self, text: String) {
+        self.lines.push(Line { basis: Basis::Inferred, text });
+    }
+
+    fn ago(&self, duration: Duration) -> String {
+        format!(
+            "{} {}",
+            span(duration),
+            if self.job.has_ended() { "before the end" } else { "ago" }
+        )
+    }
+
+    fn attendance(&mut self) {
+        let used = |resource| self.job.account.used(resource);
+        let (connections, waits) = (used(Resource::Connections), used(Resource::Waits));
+        let expected = self.job.ranks().map(|ranks| format!(", for {}", counted(ranks, "rank")));
+        let expected = expected.unwrap_or_default();
+        self.known(match (self.job.clients_ever(), waits) {
+            (0, _) => {
+                "No client has ever joined. Check the address that the ranks were given.".into()
+            }
+            (_, 0) => {
+                format!("{}{expected}; nobody waiting here.", counted(connections, "connection"))
+            }
+            _ => format!("{}{expected}; {waits} waiting.", counted(connections, "connection")),
+        });
+    }
+
+    fn waits(&mut self) {
+        let Diagnosis { awaited, barriers, given_up, .. } = self.diagnosis;
+        for it in awaited.iter().take(EACH_KIND_MAX) {
+            let (key, longest) = (&it.key, span(it.longest_seconds));
+            self.known(match it.keys {
+                1 => format!("{key} is awaited by {}, for {longest}.", it.waiters),
+                keys => format!(
+                    "{keys} keys {key} are awaited {} times in all, for up to {longest}.",
+                    it.waiters
+                ),
+            });
+        }
+        for it in barriers.iter().take(EACH_KIND_MAX) {
+            let arrived =
+                it.arrived.map_or("an unreadable count".into(), |count| count.to_string());
+            let waiting = format!("{} waiting, for {}", it.waiters, span(it.longest_seconds));
+            match it.world_size {
+                Some(size) => {
+                    self.known(format!("Barrier {} has {arrived} of {size}; {waiting}.", it.key))
+                }
+                None => self.inferred(format!(
+                    "{} counts a barrier, and has {arrived}; {waiting}.",
+                    it.key
+                )),
+            }
+        }
+        let more_keys: usize = awaited.iter().skip(EACH_KIND_MAX).map(|it| it.keys).sum();
+        let more = more_keys + barriers.len().saturating_sub(EACH_KIND_MAX);
+        if more > 0 {
+            self.known(format!("{} awaited too.", counted(more, "other key")));
+        }
+
+        if let Some(it) = given_up.iter().max_by_key(|it| it.when.count) {
+            let how = if it.timed_out { "timed out" } else { "disconnected" };
+            self.known(format!(
+                "{} on {} ended unanswered; the last {how} after {}, {}.",
+                counted(it.when.count, "wait"),
+                it.key,
+                span(it.waited_seconds),
+                self.ago(it.when.last_seconds_ago)
+            ));
+        }
+    }
+
+    fn missing_ranks(&mut self) {
+        for it in &self.diagnosis.missing {
+            let who = match it.count {
+                1 => format!("Rank {} is missing", it.ranks),
+                count => format!("Ranks {} are missing ({count} in all)", it.ranks),
+            };
+            let beyond = match self.job.ranks() {
+                None => " Give the job --ranks to see any above those.".into(),
+                Some(_) if it.perhaps.is_empty() => String::new(),
+                Some(_) => format!(" So is {}, unless these keys are a subgroup's.", it.perhaps),
+            };
+            self.inferred(format!(
+                "{who}: {} wrote {}.{beyond}",
+                counted(it.written, "other"),
+                it.keys
+            ));
+        }
+    }
+
+    /// One line for each reason, of which there are few.
+    fn refusals(&mut self, unlisted: u64) {
+        let refused = &self.diagnosis.refused;
+        for (index, first) in refused.iter().enumerate() {
+            if refused[..index].iter().any(|earlier| earlier.reason == first.reason) {
+                continue;
+            }
+            let alike = || refused.iter().filter(|it| it.reason == first.reason);
+            let last = alike().min_by_key(|it| it.when.last_seconds_ago).unwrap_or(first);
+            self.known(format!(
+                "Refused {} from {}{}, last {}: {}.",
+                counted(alike().map(|it| it.when.count).sum::<u64>(), "connection"),
+                last.host,
+                and_others(alike().count() - 1),
+                self.ago(last.when.last_seconds_ago),
+                last.cause
+            ));
+        }
+        if unlisted > 0 {
+            self.known(format!(
+                "Refused {} from hosts not listed.",
+                counted(unlisted, "connection")
+            ));
+        }
+    }
+
+    fn partings(&mut self, unlisted: u64) {
+        // A host that vanished or reset says more than one that closed. Otherwise, first gone first.
+        let mut partings: Vec<_> = self.diagnosis.disconnected.iter().collect();
+        partings.sort_by_key(|it| std::cmp::Reverse(it.how));
+        for it in partings.iter().take(EACH_KIND_MAX) {
+            let connections = counted(it.when.count, "connection");
+            let what = match it.how {
+                Parting::Closed => format!("closed {connections}"),
+                Parting::Reset => format!("reset {connections}"),
+                Parting::Unreachable => format!("stopped answering on {connections}"),
+            };
+            let last = if it.when.count > 1 { "the last " } else { "" };
+            self.known(format!(
+                "{} {what}, {last}{}.",
+                it.host,
+                self.ago(it.when.last_seconds_ago)
+            ));
+        }
+        let more =
+            unlisted + partings.iter().skip(EACH_KIND_MAX).map(|it| it.when.count).sum::<u64>();
+        if more > 0 {
+            self.known(format!("{} ended too.", counted(more, "other connection")));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! "Why is my job stuck?" `docs/why.md` describes the answer.
+//!
+//! It runs on the asker's thread and locks one shard at a time, so the reactors go on serving.
+
+mod family;
+mod lines;
+mod ranges;
+mod ranks;
+#[cfg(test)]
+mod tests;
+mod waits;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+use family::show_key;
+use lines::Line;
+use ranks::Missing;
+pub use waits::longest_wait;
+use waits::{Awaited, Barrier, Survey};
+
+use super::incidents::Incident;
+use super::lease::Timestamp;
+use super::{Job, Parting};
+use crate::store::Resource;
+
+/// Entries in each list. Incidents have a bound of their own.
+const LISTED_MAX: usize = 16;
+/// Awaited keys whose families are looked into. Each costs a comparison with every key.
+const LEADS_MAX: usize = 3;
+/// Ranges of ranks in each finding. Its count covers them all.
+const RANGES_MAX: usize = 256;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Diagnosis {
+    pub taken_at: Timestamp,
+    pub stuck: bool,
+    pub lines: Vec<Line>,
+    pub awaited: Vec<Awaited>,
+    pub missing: Vec<Missing>,
+    pub barriers: Vec<Barrier>,
+    pub given_up: Vec<GivenUp>,
+    pub disconnected: Vec<Disconnected>,
+    pub refused: Vec<Refused>,
+}
+
+/// How often something happened, and when, counting back from [`Diagnosis::taken_at`].
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Occurrences {
+    pub count: u64,
+    #[serde(serialize_with = "seconds")]
+    pub first_seconds_ago: Duration,
+    #[serde(serialize_with = "seconds")]
+    pub last_seconds_ago: Duration,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct GivenUp {
+    pub key: String,
+    pub timed_out: bool,
+    #[serde(serialize_with = "seconds")]
+    pub waited_seconds: Duration,
+    #[serde(flatten)]
+    pub when: Occurrences,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Disconnected {
+    pub host: IpAddr,
+    pub how: Parting,
+    #[serde(flatten)]
+    pub when: Occurrences,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Refused {
+    pub host: IpAddr,
+    pub reason: &'static str,
+    pub cause: String,
+    #[serde(flatten)]
+    pub when: Occurrences,
+}
+
+fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_millis() as f64 / 1000.0)
+}
+
+impl Occurrences {
+    fn of<S, D>(incident: &Incident<S, D>, now: Instant) -> Self {
+        let (first_seconds_ago, last_seconds_ago) = (now - incident.first, now - incident.last);
+        Self { count: incident.count, first_seconds_ago, last_seconds_ago }
+    }
+}
+
+impl Diagnosis {
+    pub fn of(job: &Job, stuck_after: Duration, now: Instant, wall_clock: SystemTime) -> Self {
+        let store = job.store();
+        let survey = Survey::of(&store);
+        let mut incidents = job.incidents().clone();
+        // A wait that timed out is of no interest once its key has come.
+        incidents
+            .given_up
+            .incidents
+            .retain(|it| it.detail.is_barrier || !store.contains(&it.subject));
+
+        let awaited = survey.awaited(now);
+        let given_up_keys = incidents.given_up.incidents.iter().map(|it| &it.subject);
+        let wanted: Vec<_> =
+            survey.awaited.iter().map(|it| &it.0).chain(given_up_keys.clone()).collect();
+        let leads: Vec<_> = match &awaited[..] {
+            [] => given_up_keys.take(LEADS_MAX).collect(),
+            groups => groups.iter().take(LEADS_MAX).map(|group| &group.example).collect(),
+        };
+        let connections = job.account.used(Resource::Connections);
+        let facts = ranks::Job { store: &store, ranks: job.ranks(), connections };
+
+        let mut diagnosis = Self {
+            taken_at: Timestamp(wall_clock),
+            stuck: longest_wait(job, now).is_some_and(|longest| longest >= stuck_after),
+            lines: Vec::new(),
+            missing: ranks::missing(&facts, &leads, &wanted),
+            barriers: survey.barriers(&store, now),
+            given_up: (incidents.given_up.incidents.iter())
+                .map(|it| GivenUp {
+                    key: show_key(&it.subject),
+                    timed_out: it.detail.timed_out,
+                    waited_seconds: it.detail.waited,
+                    when: Occurrences::of(it, now),
+                })
+                .collect(),
+            disconnected: (incidents.partings.incidents.iter())
+                .map(|it| Disconnected {
+                    host: it.subject.0,
+                    how: it.subject.1,
+                    when: Occurrences::of(it, now),
+                })
+                .collect(),
+            refused: (incidents.refusals().incidents.iter())
+                .map(|it| Refused {
+                    host: it.subject.0,
+                    reason: it.subject.1.label(),
+                    cause: it.detail.clone(),
+                    when: Occurrences::of(it, now),
+                })
+                .collect(),
+            awaited,
+        };
+        diagnosis.lines = lines::write(&diagnosis, job, &incidents, now);
+        diagnosis.shorten();
+        diagnosis
+    }
+
+    /// The lines have counted everything, and the history keeps only what is left here.
+    fn shorten(&mut self) {
+        fn keep<T>(list: &mut Vec<T>, count: usize) {
+            list.truncate(count);
+            list.shrink_to_fit();
+        }
+        keep(&mut self.awaited, LISTED_MAX);
+        keep(&mut self.barriers, LISTED_MAX);
+        self.awaited.iter_mut().for_each(|awaited| awaited.example = Default::default());
+        self.missing.iter_mut().for_each(|missing| keep(&mut missing.ranks.0, RANGES_MAX));
+    }
+}

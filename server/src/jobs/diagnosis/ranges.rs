@@ -1,0 +1,73 @@
+//! Sets of ranks, as ranges.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// A line shows this many ranges, and then how many ranks it left out.
+const SHOWN_MAX: usize = 8;
+
+/// Inclusive ranges, ascending and apart.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Ranges(pub Vec<[u32; 2]>);
+
+impl Ranges {
+    /// The numbers from `start` up to but not including `end` that are not in `present`, which is
+    /// sorted. The work is in proportion to `present`, however wide the span.
+    pub fn gaps(present: &[u32], start: u32, end: u32) -> Self {
+        let mut ranges = Vec::new();
+        let mut next = start;
+        for &number in present.iter().filter(|number| (start..end).contains(number)).chain([&end]) {
+            if next < number {
+                ranges.push([next, number - 1]);
+            }
+            next = number.saturating_add(1);
+        }
+        Self(ranges)
+    }
+
+    pub fn count(&self) -> u64 {
+        count(&self.0)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+fn count(ranges: &[[u32; 2]]) -> u64 {
+    ranges.iter().map(|[first, last]| u64::from(last - first) + 1).sum()
+}
+
+impl fmt::Display for Ranges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shown, rest) = self.0.split_at(self.0.len().min(SHOWN_MAX));
+        for (index, [first, last]) in shown.iter().enumerate() {
+            write!(f, "{}{first}", if index == 0 { "" } else { ", " })?;
+            if first != last {
+                write!(f, "-{last}")?;
+            }
+        }
+        if !rest.is_empty() {
+            write!(f, " and {} more", count(rest))?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gaps_are_shown_as_a_few_ranges() {
+        assert_eq!(Ranges::gaps(&[0, 1, 3, 3, 7, 99], 0, 10).to_string(), "2, 4-6, 8-9");
+        assert_eq!(Ranges::gaps(&[], 0, u32::MAX).count(), u64::from(u32::MAX));
+        assert!(Ranges::gaps(&[0, 1], 2, 2).is_empty());
+        let even: Vec<_> = (0..100).step_by(2).collect();
+        assert_eq!(
+            Ranges::gaps(&even, 0, 100).to_string(),
+            "1, 3, 5, 7, 9, 11, 13, 15 and 42 more"
+        );
+    }
+}

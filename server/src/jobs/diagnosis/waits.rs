@@ -1,0 +1,141 @@
+//! What a job's parked waits say: which keys are awaited, and how full the barriers are.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use ahash::HashMap;
+use serde::Serialize;
+
+use super::family::{Family, show_key};
+use super::seconds;
+use crate::jobs::Job;
+use crate::store::{BarrierView, Key, Parked, Resource, Store};
+
+/// Awaited keys and barriers that one diagnosis looks at. It is a sample of any more than these.
+const KEYS_MAX: usize = 1 << 16;
+
+/// PyTorch builds barriers out of a counter and a key that the last arrival sets. These are the
+/// ending of that key, and what replaces the ending to name the counter.
+const COUNTER_BARRIERS: [(&[u8], &[u8]); 2] =
+    [(b"/last_member", b"/num_members"), (b":last_worker", b"")];
+
+/// How long the job's oldest parked wait has lasted.
+pub fn longest_wait(job: &Job, now: Instant) -> Option<Duration> {
+    if job.account.used(Resource::Waits) == 0 {
+        return None;
+    }
+    let store = job.store();
+    let mut oldest = None;
+    for shard in 0..store.shard_count() {
+        store.visit_shard(shard, |view| {
+            let parked = view.waiters().into_iter().chain(view.barrier().map(|it| it.parked));
+            oldest = parked.map(|parked| parked.oldest).chain(oldest).min();
+        });
+    }
+    Some(now - oldest?)
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub awaited: Vec<(Key, Parked)>,
+    barriers: Vec<(Key, BarrierView)>,
+}
+
+/// One awaited key, or several of one family.
+#[derive(Clone, Debug, Serialize)]
+pub struct Awaited {
+    /// For several, their family.
+    pub key: String,
+    pub keys: usize,
+    /// A wait on several of the keys counts for each.
+    pub waiters: usize,
+    #[serde(serialize_with = "seconds")]
+    pub longest_seconds: Duration,
+    /// The longest awaited of them.
+    #[serde(skip)]
+    pub example: Key,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Barrier {
+    pub key: String,
+    pub arrived: Option<i64>,
+    /// Unknown for a barrier that clients build out of a counter.
+    pub world_size: Option<i64>,
+    pub waiters: usize,
+    #[serde(serialize_with = "seconds")]
+    pub longest_seconds: Duration,
+}
+
+impl Survey {
+    pub fn of(store: &Store) -> Self {
+        let mut survey = Self::default();
+        for shard in 0..store.shard_count() {
+            store.visit_shard(shard, |view| {
+                if survey.awaited.len() < KEYS_MAX {
+                    survey.awaited.extend(view.waiters().map(|parked| (view.key.clone(), parked)));
+                }
+                if survey.barriers.len() < KEYS_MAX {
+                    survey
+                        .barriers
+                        .extend(view.barrier().map(|barrier| (view.key.clone(), barrier)));
+                }
+            });
+        }
+        // Hash order would make two diagnoses of one state differ.
+        survey.awaited.sort_unstable_by(|a, b| (a.1.oldest, &a.0).cmp(&(b.1.oldest, &b.0)));
+        survey
+    }
+
+    /// By family, the most awaited first.
+    pub fn awaited(&self, now: Instant) -> Vec<Awaited> {
+        let mut groups: Vec<Awaited> = Vec::new();
+        let mut by_family = HashMap::default();
+        for (key, parked) in &self.awaited {
+            let family = Family::candidates(key).next();
+            let index =
+                family.map_or(groups.len(), |it| *by_family.entry(it).or_insert(groups.len()));
+            match (groups.get_mut(index), family) {
+                (Some(group), Some(family)) => {
+                    if group.keys == 1 {
+                        group.key = family.show();
+                    }
+                    group.keys += 1;
+                    group.waiters += parked.count;
+                }
+                _ => groups.push(Awaited {
+                    key: show_key(key),
+                    keys: 1,
+                    waiters: parked.count,
+                    longest_seconds: now - parked.oldest,
+                    example: key.clone(),
+                }),
+            }
+        }
+        groups.sort_by_key(|group| Reverse(group.waiters));
+        groups
+    }
+
+    /// The most awaited first.
+    pub fn barriers(&self, store: &Store, now: Instant) -> Vec<Barrier> {
+        let describe = |key: &[u8], arrived, world_size, parked: Parked| Barrier {
+            key: show_key(key),
+            arrived,
+            world_size,
+            waiters: parked.count,
+            longest_seconds: now - parked.oldest,
+        };
+        let native = self.barriers.iter();
+        let native =
+            native.map(|(key, it)| describe(key, it.arrived, Some(it.world_size), it.parked));
+        let built = self.awaited.iter().filter_map(|(key, parked)| {
+            let counter = COUNTER_BARRIERS.iter().find_map(|(ending, instead)| {
+                Some([key.strip_suffix(*ending)?, instead].concat())
+            })?;
+            Some(describe(&counter, Some(store.counter(&counter)?), None, *parked))
+        });
+        let mut barriers: Vec<_> = native.chain(built).collect();
+        barriers.sort_by(|a, b| (b.waiters, &a.key).cmp(&(a.waiters, &b.key)));
+        barriers
+    }
+}

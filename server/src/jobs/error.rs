@@ -1,0 +1,27 @@
+//! Why a request about a job was not carried out.
+
+use crate::store::{OverQuota, Scope};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum JobError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Quota(String),
+    /// Nobody's mistake, and worth trying again.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl From<OverQuota> for JobError {
+    fn from(over: OverQuota) -> Self {
+        match over.scope {
+            Scope::Server => Self::Unavailable(over.to_string()),
+            Scope::Tenant | Scope::Job => Self::Quota(over.to_string()),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! What is remembered of jobs that have ended.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+
+use super::{Caller, Diagnosis, Summary};
+
+/// For each tenant, so that one tenant's churn cannot push out another's failed job.
+const ENDED_JOBS_MAX: usize = 256;
+
+pub struct Ended {
+    pub summary: Summary,
+    /// Made just after the job leaves the registry, with the registry unlocked.
+    pub diagnosis: OnceLock<Diagnosis>,
+}
+
+#[derive(Default)]
+pub struct History(BTreeMap<String, VecDeque<Arc<Ended>>>);
+
+impl History {
+    pub fn push(&mut self, summary: Summary) -> Arc<Ended> {
+        let jobs = self.0.entry(summary.tenant.clone()).or_default();
+        jobs.truncate(ENDED_JOBS_MAX - 1);
+        let ended = Arc::new(Ended { summary, diagnosis: OnceLock::new() });
+        jobs.push_front(ended.clone());
+        ended
+    }
+
+    /// Tenant by tenant, the latest first.
+    pub fn seen_by<'a>(&'a self, caller: &'a Caller) -> impl Iterator<Item = &'a Arc<Ended>> {
+        self.0.iter().filter(|(tenant, _)| caller.sees(tenant)).flat_map(|(_, jobs)| jobs)
+    }
+}

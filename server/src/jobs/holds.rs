@@ -1,0 +1,84 @@
+//! The launchers that are keeping a job alive.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ahash::HashMap;
+
+use super::request::{HoldRequest, NAME_BYTES_MAX};
+use crate::store::{Account, Charge, OverQuota, Resource};
+
+/// A name of the longest kind, and its slot in a half-full table.
+const ENTRY_BYTES: usize = NAME_BYTES_MAX + 96;
+
+/// How the last hold went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parted {
+    /// Its launcher finished.
+    Dropped,
+    /// Its launcher died or was cut off, at this time.
+    Lapsed(Instant),
+}
+
+pub struct Holds {
+    /// When each lapses.
+    live: HashMap<String, Instant>,
+    /// Which hold took each rank. It outlasts the hold, which is how a relaunch is recognised.
+    ranks: HashMap<u32, String>,
+    last: Option<Parted>,
+    charge: Charge,
+}
+
+impl Holds {
+    pub fn new(account: &Arc<Account>) -> Result<Self, OverQuota> {
+        let charge = account.charge(Resource::Bytes, 0)?;
+        Ok(Self { live: HashMap::default(), ranks: HashMap::default(), last: None, charge })
+    }
+
+    pub fn count(&self) -> usize {
+        self.live.len()
+    }
+
+    /// How the last hold went, if the job has had holds and has none now.
+    pub fn all_gone(&self) -> Option<Parted> {
+        self.last.filter(|_| self.live.is_empty())
+    }
+
+    pub fn rank_is_taken(&self, hold: &HoldRequest) -> bool {
+        hold.rank.and_then(|rank| self.ranks.get(&rank)).is_some_and(|taker| *taker != hold.id)
+    }
+
+    /// Takes a hold, or renews it. A renewal costs nothing, so no quota can refuse one.
+    pub fn take(&mut self, hold: &HoldRequest, now: Instant) -> Result<(), OverQuota> {
+        let new_hold = !self.live.contains_key(&hold.id);
+        let new_rank = hold.rank.filter(|rank| !self.ranks.contains_key(rank));
+        let entries = self.entries() + usize::from(new_hold) + usize::from(new_rank.is_some());
+        self.charge.resize(entries * ENTRY_BYTES)?;
+        self.live.insert(hold.id.clone(), now + hold.ttl());
+        self.ranks.extend(new_rank.map(|rank| (rank, hold.id.clone())));
+        Ok(())
+    }
+
+    pub fn release(&mut self, id: &str) {
+        if self.live.remove(id).is_some() {
+            self.note(Parted::Dropped);
+        }
+    }
+
+    pub fn lapse(&mut self, now: Instant) {
+        let before = self.live.len();
+        self.live.retain(|_, lapses| *lapses > now);
+        if self.live.len() < before {
+            self.note(Parted::Lapsed(now));
+        }
+    }
+
+    fn note(&mut self, parted: Parted) {
+        self.last = Some(parted);
+        self.charge.shrink_to(self.entries() * ENTRY_BYTES);
+    }
+
+    fn entries(&self) -> usize {
+        self.live.len() + self.ranks.len()
+    }
+}

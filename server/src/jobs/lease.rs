@@ -1,0 +1,122 @@
+//! A live job as the registry keeps it, when it is over, and how it is shown.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+use super::Job;
+use super::holds::{Holds, Parted};
+use crate::settings::JobOptions;
+use crate::store::{Charge, Resource};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Standing,
+    Leased,
+}
+
+labels! {
+    pub enum EndReason {
+        Requested => "requested",
+        Finished => "finished",
+        Expired => "expired",
+        Replaced => "replaced",
+    }
+}
+
+pub struct Lease {
+    pub job: Arc<Job>,
+    pub kind: Kind,
+    pub holds: Holds,
+    pub created_at: SystemTime,
+    /// Its place in the tenant's quota of jobs, and the memory that even an empty job takes.
+    pub _charges: Vec<Charge>,
+}
+
+impl Lease {
+    /// Never while a connection is open or a hold is live, however long they have been quiet.
+    pub fn due_to_end(&self, job_idle: Duration, now: Instant) -> Option<EndReason> {
+        if self.kind == Kind::Standing || self.holds.count() > 0 {
+            return None;
+        }
+        let vacant_since = self.job.vacant_since()?;
+        let idle_since = match self.holds.all_gone() {
+            Some(Parted::Dropped) => return Some(EndReason::Finished),
+            // The launcher may only be cut off, with its command yet to connect.
+            Some(Parted::Lapsed(at)) => at.max(vacant_since),
+            None => vacant_since,
+        };
+        (now >= idle_since + job_idle).then_some(EndReason::Expired)
+    }
+
+    pub fn summary(&self) -> Summary {
+        let (job, used) = (&self.job, |resource| self.job.account.used(resource));
+        Summary {
+            name: job.name().into(),
+            tenant: job.tenant.name.clone(),
+            id: job.id_text(),
+            kind: self.kind,
+            state: "running",
+            host: job.charter.address.ip().to_string(),
+            port: job.charter.address.port(),
+            options: job.options(),
+            created_at: Timestamp(self.created_at),
+            ended_at: None,
+            end_reason: None,
+            connections: used(Resource::Connections),
+            clients_seen: job.clients_ever(),
+            waiters: used(Resource::Waits),
+            keys: used(Resource::Keys),
+            bytes: used(Resource::Bytes),
+            holds: self.holds.count(),
+        }
+    }
+}
+
+/// A job as the API shows it. `docs/api.md` describes the fields.
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    pub name: String,
+    pub tenant: String,
+    pub id: String,
+    pub kind: Kind,
+    pub state: &'static str,
+    /// The address that is bound. The admin replaces it with the one to dial.
+    pub host: String,
+    pub port: u16,
+    #[serde(flatten)]
+    pub options: JobOptions,
+    pub created_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub end_reason: Option<&'static str>,
+    pub connections: u64,
+    pub clients_seen: u64,
+    pub waiters: u64,
+    pub keys: u64,
+    pub bytes: u64,
+    pub holds: usize,
+}
+
+impl Summary {
+    /// The counts stay as they were at the end.
+    pub fn ended(self, reason: EndReason, at: SystemTime) -> Self {
+        Self {
+            state: "ended",
+            ended_at: Some(Timestamp(at)),
+            end_reason: Some(reason.label()),
+            ..self
+        }
+    }
+}
+
+/// Shown in RFC 3339, in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timestamp(pub SystemTime);
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_rfc3339_seconds(self.0))
+    }
+}

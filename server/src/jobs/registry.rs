@@ -1,0 +1,392 @@
+//! Every job on the server: creating, joining, holding and ending them.
+//!
+//! One lock covers it all, and no reactor ever takes it. What is slow about ending a job is done
+//! after the lock is released.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::history::{Ended, History};
+use super::holds::Holds;
+use super::lease::{EndReason, Kind, Lease, Summary};
+use super::ports::Ports;
+use super::request::{HoldRequest, JobRequest, check_name};
+use super::roll::{Place, Roll, Target};
+use super::{Caller, Charter, Diagnosis, Job, JobError, JobId, Tenant, Tenants};
+use crate::settings::{JobOptions, Settings};
+use crate::store::{Account, Charge, Resource, Scope};
+
+/// What an empty job takes: its shards, its incidents and its place in the tables.
+const JOB_BYTES: usize = 8 << 10;
+/// In choosing a home, a job weighs as much as this many connections: its ranks are on their way.
+const JOB_WEIGHT: usize = 16;
+
+/// What the registry needs of the world outside.
+pub trait Host {
+    type Listener;
+
+    fn now(&self) -> Instant;
+    fn wall_clock(&self) -> SystemTime;
+    fn bind(&self, address: SocketAddr) -> io::Result<(Self::Listener, SocketAddr)>;
+    /// Has the job's home reactor accept on `listener`.
+    fn serve(&self, job: Arc<Job>, listener: Self::Listener);
+    /// Returns once the jobs' ports and connections are closed.
+    fn close(&self, jobs: &[JobId]);
+    /// How many connections each reactor has.
+    fn loads(&self) -> Vec<usize>;
+}
+
+pub struct Registry<H> {
+    pub host: H,
+    pub account: Arc<Account>,
+    pub tenants: Tenants,
+    settings: Settings,
+    /// For jobs' ports and connections together.
+    descriptors: u64,
+    roll: Mutex<Roll>,
+}
+
+/// The registry while it is locked, and the jobs that have been struck off meanwhile.
+struct Sitting<'a> {
+    roll: &'a mut Roll,
+    now: Instant,
+    ended: Vec<(Arc<Job>, Arc<Ended>)>,
+}
+
+impl<H: Host> Registry<H> {
+    pub fn new(host: H, settings: Settings, descriptors: u64) -> Self {
+        let account = Account::server();
+        let roll = Roll {
+            live: Default::default(),
+            history: History::default(),
+            ports: Ports::new(settings.job_ports.clone(), settings.port_rest),
+            draining: Vec::new(),
+            homes: vec![0; settings.reactors],
+        };
+        let tenants = Tenants::new(account.clone());
+        Self { host, account, tenants, settings, descriptors, roll: Mutex::new(roll) }
+    }
+
+    /// The settings that the server started with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn add_standing(
+        &self,
+        options: &JobOptions,
+        bound: (H::Listener, SocketAddr),
+    ) -> Result<Summary, JobError> {
+        let tenant = self.tenants.default_tenant();
+        let options = settle_tls(options, &tenant)?;
+        let account = tenant.account.child(Scope::Job);
+        let terms = Terms {
+            kind: Kind::Standing,
+            options,
+            holds: Holds::new(&account)?,
+            account,
+            charges: Vec::new(),
+        };
+        let name = bound.1.to_string();
+        self.sit(|sitting| Ok(self.open(sitting, &name, tenant, terms, bound).summary()))
+    }
+
+    /// Returns the job, and whether it is new.
+    pub fn create(
+        &self,
+        target: Target<'_>,
+        request: &JobRequest,
+    ) -> Result<(Summary, bool), JobError> {
+        let Target { caller, name, id } = target;
+        check_name("job", name)?;
+        let tenant = match caller {
+            Caller::Tenant(tenant) => tenant.clone(),
+            Caller::Operator => self.tenants.default_tenant(),
+        };
+        let place = (name.to_owned(), tenant.name.clone());
+        self.sit(|sitting| {
+            self.end_if_due(sitting, &place);
+            if id.is_some() {
+                sitting.roll.find(Target { caller: &Caller::Tenant(tenant.clone()), ..target })?;
+            } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
+                && is_relaunch(lease, hold)?
+            {
+                self.strike_off(sitting, &place, EndReason::Replaced);
+            }
+            let Some(lease) = sitting.roll.live.get_mut(&place) else {
+                return Ok((self.lease(sitting, name, tenant, request)?, true));
+            };
+            request.agrees_with(name, &lease.job.options())?;
+            if let Some(hold) = &request.hold {
+                self.take_hold(lease, hold, sitting.now)?;
+            }
+            request.options.ranks.into_iter().for_each(|ranks| lease.job.set_ranks(ranks));
+            Ok((lease.summary(), false))
+        })
+    }
+
+    pub fn hold(&self, target: Target<'_>, hold: &HoldRequest) -> Result<Summary, JobError> {
+        self.with_lease(target, |lease, now| {
+            self.take_hold(lease, hold, now)?;
+            Ok(lease.summary())
+        })
+    }
+
+    pub fn release(&self, target: Target<'_>, hold: &str) -> Result<Summary, JobError> {
+        self.sit(|sitting| {
+            let place = sitting.roll.find(target)?;
+            sitting.lease(&place).holds.release(hold);
+            Ok(self.end_if_due(sitting, &place).unwrap_or_else(|| sitting.lease(&place).summary()))
+        })
+    }
+
+    pub fn show(&self, target: Target<'_>) -> Result<Summary, JobError> {
+        self.with_lease(target, |lease, _| Ok(lease.summary()))
+    }
+
+    pub fn end(&self, target: Target<'_>) -> Result<Summary, JobError> {
+        self.sit(|sitting| {
+            let place = sitting.roll.find(target)?;
+            if sitting.lease(&place).kind == Kind::Standing {
+                let message =
+                    "a standing job is part of the server's settings, and cannot be ended";
+                return Err(JobError::Conflict(message.into()));
+            }
+            Ok(self.strike_off(sitting, &place, EndReason::Requested))
+        })
+    }
+
+    pub fn diagnose(&self, target: Target<'_>) -> Result<(Summary, Diagnosis), JobError> {
+        match self.with_lease(target, |lease, _| Ok((lease.summary(), lease.job.clone()))) {
+            Ok((summary, job)) => Ok((summary, self.examine(&job))),
+            Err(JobError::NotFound(message)) => {
+                let ended =
+                    self.roll.lock().find_ended(target)?.ok_or(JobError::NotFound(message))?;
+                let ending = || JobError::Unavailable("the job is just ending; ask again".into());
+                Ok((ended.summary.clone(), ended.diagnosis.get().ok_or_else(ending)?.clone()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// By name.
+    pub fn live(&self, caller: &Caller) -> Vec<(Summary, Arc<Job>)> {
+        let roll = self.roll.lock();
+        let seen = roll.live.iter().filter(|((_, tenant), _)| caller.sees(tenant));
+        seen.map(|(_, lease)| (lease.summary(), lease.job.clone())).collect()
+    }
+
+    pub fn recently_ended(&self, caller: &Caller) -> Vec<Summary> {
+        self.roll.lock().history.seen_by(caller).map(|ended| ended.summary.clone()).collect()
+    }
+
+    pub fn free_ports(&self) -> usize {
+        self.roll.lock().ports.free(self.host.now())
+    }
+
+    /// Lapses holds, ends and clears idle jobs, and frees memory. Call it about once a second.
+    pub fn sweep(&self) {
+        let jobs: Vec<_> = self.sit(|sitting| {
+            let mut due = Vec::new();
+            for (place, lease) in &mut sitting.roll.live {
+                lease.holds.lapse(sitting.now);
+                if lease.kind == Kind::Standing {
+                    lease.job.clear_if_idle(self.settings.standing_idle, sitting.now);
+                }
+                let reason = lease.due_to_end(self.settings.job_idle, sitting.now);
+                due.extend(reason.map(|reason| (place.clone(), reason)));
+            }
+            for (place, reason) in due {
+                self.strike_off(sitting, &place, reason);
+            }
+            sitting.roll.live.values().map(|lease| lease.job.clone()).collect()
+        });
+        jobs.iter().for_each(|job| job.free_retired_stores());
+        self.free_drained();
+    }
+
+    /// Runs `business` with the registry locked, and then winds up the jobs that it ended.
+    fn sit<T>(&self, business: impl FnOnce(&mut Sitting<'_>) -> T) -> T {
+        let mut roll = self.roll.lock();
+        let mut sitting = Sitting { roll: &mut roll, now: self.host.now(), ended: Vec::new() };
+        let outcome = business(&mut sitting);
+        let ended = sitting.ended;
+        self.account.set_limit(Resource::Connections, Some(self.descriptors_left(&roll)));
+        drop(roll);
+
+        if !ended.is_empty() {
+            // Before the connections close, while the waits are still there to be seen.
+            for (job, record) in &ended {
+                record.diagnosis.get_or_init(|| self.examine(job));
+            }
+            let ids: Vec<_> = ended.into_iter().map(|(job, _)| job.charter.id).collect();
+            self.host.close(&ids);
+            self.free_drained();
+        }
+        outcome
+    }
+
+    fn with_lease<T>(
+        &self,
+        target: Target<'_>,
+        business: impl FnOnce(&mut Lease, Instant) -> Result<T, JobError>,
+    ) -> Result<T, JobError> {
+        self.sit(|sitting| {
+            let mut place = sitting.roll.find(target)?;
+            if self.end_if_due(sitting, &place).is_some() {
+                place = sitting.roll.find(target)?;
+            }
+            let now = sitting.now;
+            business(sitting.lease(&place), now)
+        })
+    }
+
+    fn examine(&self, job: &Job) -> Diagnosis {
+        Diagnosis::of(job, self.settings.stuck_after, self.host.now(), self.host.wall_clock())
+    }
+
+    fn descriptors_left(&self, roll: &Roll) -> u64 {
+        self.descriptors.saturating_sub(roll.live.len() as u64)
+    }
+
+    fn free_drained(&self) {
+        let is_ours_alone = |job: &mut Arc<Job>| Arc::strong_count(job) == 1;
+        let drained: Vec<_> = self.roll.lock().draining.extract_if(.., is_ours_alone).collect();
+        drop(drained);
+    }
+
+    fn take_hold(
+        &self,
+        lease: &mut Lease,
+        hold: &HoldRequest,
+        now: Instant,
+    ) -> Result<(), JobError> {
+        lease.holds.take(hold, now)?;
+        // A launcher's command may run several programs in turn, or follow one that was killed.
+        lease.job.reset_between_launches(self.settings.standing_reset);
+        Ok(())
+    }
+
+    fn lease(
+        &self,
+        sitting: &mut Sitting<'_>,
+        name: &str,
+        tenant: Arc<Tenant>,
+        request: &JobRequest,
+    ) -> Result<Summary, JobError> {
+        let options = settle_tls(&request.options, &tenant)?;
+        let account = tenant.account.child(Scope::Job);
+        // On the tenant and not the job, so that they return the moment that the job ends.
+        let charges = vec![
+            tenant.account.charge(Resource::Jobs, 1)?,
+            tenant.account.charge(Resource::Bytes, JOB_BYTES)?,
+        ];
+        let mut holds = Holds::new(&account)?;
+        if let Some(hold) = &request.hold {
+            holds.take(hold, sitting.now)?;
+        }
+        if self.account.used(Resource::Connections) >= self.descriptors_left(sitting.roll) {
+            let message = "the server's open-file limit leaves no room for another job";
+            return Err(JobError::Unavailable(message.into()));
+        }
+
+        let first_listen = self.settings.standing.first().map(|standing| standing.listen.ip());
+        let ip = first_listen.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let bind = |port| self.host.bind(SocketAddr::new(ip, port));
+        let is_shared = self.tenants.are_several();
+        let bound = sitting.roll.ports.take(&tenant.name, is_shared, sitting.now, bind)?;
+        let terms = Terms { kind: Kind::Leased, options, account, holds, charges };
+        let summary = self.open(sitting, name, tenant, terms, bound).summary();
+        let Summary { tenant, id, port, .. } = &summary;
+        tracing::info!(target: "lifecycle", job = name, tenant, id, port, "job created");
+        Ok(summary)
+    }
+
+    fn open<'s>(
+        &self,
+        sitting: &'s mut Sitting<'_>,
+        name: &str,
+        tenant: Arc<Tenant>,
+        Terms { kind, options, account, holds, charges }: Terms,
+        (listener, address): (H::Listener, SocketAddr),
+    ) -> &'s Lease {
+        let (homes, loads) = (&mut sitting.roll.homes, self.host.loads());
+        let home =
+            (0..homes.len()).min_by_key(|&it| loads[it] + homes[it] * JOB_WEIGHT).unwrap_or(0);
+        homes[home] += 1;
+        let (id, reactors) = (fastrand::u64(..), homes.len());
+        let charter = Charter { id, name: name.into(), address, options, home, reactors };
+        let place = (name.to_owned(), tenant.name.clone());
+        let job = Arc::new(Job::new(charter, tenant, account, sitting.now));
+        let hosts_launches = kind == Kind::Standing || holds.count() > 0;
+        job.reset_between_launches(self.settings.standing_reset && hosts_launches);
+        self.host.serve(job.clone(), listener);
+        let lease =
+            Lease { job, kind, holds, created_at: self.host.wall_clock(), _charges: charges };
+        sitting.roll.live.entry(place).or_insert(lease)
+    }
+
+    /// Spares a caller the wait for the next sweep.
+    fn end_if_due(&self, sitting: &mut Sitting<'_>, place: &Place) -> Option<Summary> {
+        let reason =
+            sitting.roll.live.get(place)?.due_to_end(self.settings.job_idle, sitting.now)?;
+        Some(self.strike_off(sitting, place, reason))
+    }
+
+    fn strike_off(&self, sitting: &mut Sitting<'_>, place: &Place, reason: EndReason) -> Summary {
+        let roll = &mut *sitting.roll;
+        let lease = roll.live.remove(place).expect("found under this same lock");
+        let summary = lease.summary().ended(reason, self.host.wall_clock());
+        lease.job.mark_ended();
+        roll.homes[lease.job.charter.home] -= 1;
+        roll.ports.give_back(summary.port, &summary.tenant, sitting.now);
+        roll.draining.push(lease.job.clone());
+        sitting.ended.push((lease.job, roll.history.push(summary.clone())));
+        let Summary { name, tenant, id, .. } = &summary;
+        tracing::info!(target: "lifecycle", job = name, tenant, id, reason = reason.label(), "job ended");
+        summary
+    }
+}
+
+/// What has been granted to a job that is about to open.
+struct Terms {
+    kind: Kind,
+    options: JobOptions,
+    account: Arc<Account>,
+    holds: Holds,
+    charges: Vec<Charge>,
+}
+
+impl Sitting<'_> {
+    fn lease(&mut self, place: &Place) -> &mut Lease {
+        self.roll.live.get_mut(place).expect("found under this same lock")
+    }
+}
+
+/// Whether `hold` belongs to a later launch than the job's, which must not see its keys.
+fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
+    let rank_is_taken = lease.holds.rank_is_taken(hold);
+    match lease.job.vacant_since() {
+        Some(_) => Ok(rank_is_taken || lease.holds.all_gone().is_some()),
+        None if !rank_is_taken => Ok(false),
+        None => Err(JobError::Conflict(format!(
+            "the job {} is running and has a rank {} already; end it or use another name",
+            lease.job.name(),
+            hold.rank.unwrap_or_default()
+        ))),
+    }
+}
+
+/// Decides `tls` where it was left open.
+fn settle_tls(options: &JobOptions, tenant: &Tenant) -> Result<JobOptions, JobError> {
+    let has_authority = tenant.tls().is_some();
+    if options.tls == Some(true) && !has_authority {
+        let tenant = &tenant.name;
+        return Err(JobError::Invalid(format!("tls needs a client_ca for the tenant {tenant}")));
+    }
+    Ok(JobOptions { tls: options.tls.or(Some(has_authority)), ..options.clone() })
+}

@@ -1,0 +1,107 @@
+//! The registry's tables, and how a name is looked up in them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::history::{Ended, History};
+use super::lease::{Kind, Lease};
+use super::ports::Ports;
+use super::request::NAME_BYTES_MAX;
+use super::tenants::DEFAULT_TENANT;
+use super::{Caller, Job, JobError};
+
+/// A job's name, then its tenant's.
+pub type Place = (String, String);
+
+/// Which job a request is about.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub caller: &'a Caller,
+    pub name: &'a str,
+    /// Only this attempt will do.
+    pub id: Option<&'a str>,
+}
+
+pub struct Roll {
+    pub live: BTreeMap<Place, Lease>,
+    pub history: History,
+    pub ports: Ports,
+    /// Ended jobs that a reactor may still refer to. Freeing a large store takes a while, so the
+    /// last reference must be ours.
+    pub draining: Vec<Arc<Job>>,
+    /// By reactor: how many jobs have their home there.
+    pub homes: Vec<usize>,
+}
+
+impl Roll {
+    pub fn find(&self, target: Target<'_>) -> Result<Place, JobError> {
+        let from = (target.name.to_owned(), String::new());
+        let named = self.live.range(from..).take_while(|((name, _), _)| name == target.name);
+        let mut found = visible(named, target);
+        if let (true, Ok(port)) = (found.is_empty(), target.name.parse::<u16>()) {
+            let is_there =
+                |it: &Lease| it.kind == Kind::Standing && it.job.charter.address.port() == port;
+            found = visible(self.live.iter().filter(|(_, lease)| is_there(lease)), target);
+        }
+        match only_one(found, target.name, |(_, tenant)| tenant)? {
+            Some(place) => Ok(place.clone()),
+            None => Err(self.not_found(target)),
+        }
+    }
+
+    /// The latest attempt that has ended.
+    pub fn find_ended(&self, target: Target<'_>) -> Result<Option<Arc<Ended>>, JobError> {
+        let is_it = |ended: &&Arc<Ended>| {
+            ended.summary.name == target.name && target.id.is_none_or(|id| id == ended.summary.id)
+        };
+        let mut found: Vec<_> = self.history.seen_by(target.caller).filter(is_it).collect();
+        found.dedup_by_key(|ended| &ended.summary.tenant);
+        Ok(only_one(found, target.name, |ended| &ended.summary.tenant)?.cloned())
+    }
+
+    fn not_found(&self, target: Target<'_>) -> JobError {
+        let name: String =
+            target.name.chars().take(NAME_BYTES_MAX).flat_map(char::escape_default).collect();
+        JobError::NotFound(match self.find_ended(target) {
+            Ok(Some(ended)) => format!(
+                "the job {name} has ended ({}); `muster why {name}` says how it stood",
+                ended.summary.end_reason.unwrap_or_default()
+            ),
+            _ => format!("there is no job named \"{name}\""),
+        })
+    }
+}
+
+fn visible<'a>(
+    leases: impl Iterator<Item = (&'a Place, &'a Lease)>,
+    target: Target<'_>,
+) -> Vec<&'a Place> {
+    leases
+        .filter(|((_, tenant), _)| target.caller.sees(tenant))
+        .filter(|(_, lease)| target.id.is_none_or(|id| id == lease.job.id_text()))
+        .map(|(place, _)| place)
+        .collect()
+}
+
+/// Only the operator can find several. Its own comes first, and otherwise it must choose.
+fn only_one<'a, T>(
+    found: Vec<&'a T>,
+    name: &str,
+    tenant: impl Fn(&T) -> &String,
+) -> Result<Option<&'a T>, JobError> {
+    let own: Vec<_> = found.iter().copied().filter(|it| tenant(it) == DEFAULT_TENANT).collect();
+    match (&found[..], &own[..]) {
+        ([], _) => Ok(None),
+        ([one], _) | (_, [one]) => Ok(Some(one)),
+        (_, []) => {
+            let tenants: Vec<_> = found.iter().map(|it| tenant(it).as_str()).collect();
+            let tenants = tenants.join(", ");
+            Err(JobError::Conflict(format!(
+                "several tenants have a job {name}; name one of {tenants}"
+            )))
+        }
+        _ => Err(JobError::Conflict(format!(
+            "several standing jobs have port {name}; give the address"
+        ))),
+    }
+}

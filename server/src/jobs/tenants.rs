@@ -1,0 +1,124 @@
+//! Tenants: who a token belongs to, and what their jobs may hold.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustls::ServerConfig;
+
+use crate::settings::{Quota, Settings, Token};
+use crate::store::{Account, Resource, Scope};
+use crate::tls::Credentials;
+
+/// Owns the standing jobs and the operator's. It exists whether or not the settings name it.
+pub const DEFAULT_TENANT: &str = "default";
+
+pub struct Tenant {
+    pub name: String,
+    pub account: Arc<Account>,
+    tls: RwLock<Option<Arc<ServerConfig>>>,
+}
+
+impl Tenant {
+    pub fn new(name: &str, server: &Arc<Account>) -> Arc<Self> {
+        let account = server.child(Scope::Tenant);
+        Arc::new(Self { name: name.into(), account, tls: RwLock::default() })
+    }
+
+    /// What accepts this tenant's certificates, if it has an authority.
+    pub fn tls(&self) -> Option<Arc<ServerConfig>> {
+        self.tls.read().clone()
+    }
+
+    fn set_quota(&self, quota: Quota) {
+        self.account.set_limit(Resource::Jobs, quota.jobs);
+        self.account.set_limit(Resource::Connections, quota.connections);
+        self.account.set_limit(Resource::Keys, quota.keys);
+        self.account.set_limit(Resource::Bytes, quota.bytes);
+    }
+}
+
+/// Whose jobs a request may reach.
+#[derive(Clone)]
+pub enum Caller {
+    Operator,
+    Tenant(Arc<Tenant>),
+}
+
+impl Caller {
+    pub fn sees(&self, tenant: &str) -> bool {
+        match self {
+            Self::Operator => true,
+            Self::Tenant(own) => own.name == tenant,
+        }
+    }
+}
+
+pub struct Tenants {
+    server: Arc<Account>,
+    table: RwLock<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// Also those that the settings no longer name, for as long as they have jobs.
+    by_name: BTreeMap<String, Arc<Tenant>>,
+    tokens: Vec<(Token, Caller)>,
+}
+
+impl Tenants {
+    pub fn new(server: Arc<Account>) -> Self {
+        let by_name = [(DEFAULT_TENANT.into(), Tenant::new(DEFAULT_TENANT, &server))].into();
+        Self { server, table: RwLock::new(Table { by_name, tokens: Vec::new() }) }
+    }
+
+    /// Puts the settings' tenants in force. One that is left out loses its token and its
+    /// authority, and its running jobs go on under its last quota.
+    pub fn apply(&self, settings: &Settings, credentials: &Credentials) {
+        self.server.set_limit(Resource::Bytes, Some(settings.memory_max));
+        let mut table = self.table.write();
+        let Table { by_name, tokens } = &mut *table;
+        *tokens = settings.operator_token.iter().map(|it| (it.clone(), Caller::Operator)).collect();
+        if settings.tenants.iter().all(|tenant| tenant.name != DEFAULT_TENANT) {
+            by_name[DEFAULT_TENANT].set_quota(Quota::default());
+        }
+        for given in &settings.tenants {
+            let tenant = by_name.entry(given.name.clone());
+            let tenant = tenant.or_insert_with(|| Tenant::new(&given.name, &self.server));
+            tenant.set_quota(given.quota);
+            tokens.push((given.token.clone(), Caller::Tenant(tenant.clone())));
+        }
+        by_name.retain(|name, tenant| name == DEFAULT_TENANT || Arc::strong_count(tenant) > 1);
+        for (name, tenant) in by_name {
+            *tenant.tls.write() = credentials.tenants.get(name).cloned();
+        }
+    }
+
+    /// On a server with no tokens, everyone is the operator.
+    pub fn identify(&self, presented: Option<&[u8]>) -> Option<Caller> {
+        let tokens = &self.table.read().tokens;
+        if tokens.is_empty() {
+            return Some(Caller::Operator);
+        }
+        let presented = presented?;
+        tokens.iter().find(|(token, _)| token.matches(presented)).map(|(_, caller)| caller.clone())
+    }
+
+    pub fn named(&self, name: &str) -> Option<Arc<Tenant>> {
+        self.table.read().by_name.get(name).cloned()
+    }
+
+    pub fn default_tenant(&self) -> Arc<Tenant> {
+        self.table.read().by_name[DEFAULT_TENANT].clone()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Tenant>> {
+        self.table.read().by_name.values().cloned().collect()
+    }
+
+    /// Whether more than one tenant has a token.
+    pub fn are_several(&self) -> bool {
+        let tokens = &self.table.read().tokens;
+        tokens.iter().filter(|(_, caller)| matches!(caller, Caller::Tenant(_))).count() > 1
+    }
+}
