@@ -23,7 +23,7 @@ impl Store {
         // Paid for first, so that an arrival that is refused is not counted.
         let mut wait = Wait::new(self, address, since, 1)?;
         self.update(key, |key, entry| {
-            if self.count(entry, 1)? >= world_size || world_size <= 1 {
+            if self.count(entry, 1)? >= world_size {
                 let mut satisfied = entry.take_waiters();
                 if let Some(barrier) = entry.barrier() {
                     satisfied.merge(barrier.arrivals.take());
