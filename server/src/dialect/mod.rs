@@ -5,6 +5,7 @@ mod budget;
 mod client;
 mod context;
 mod detect;
+mod doorstep;
 mod outbox;
 mod pytorch;
 #[cfg(test)]
@@ -15,6 +16,7 @@ pub use budget::Budget;
 use client::Progress;
 pub use context::{Context, Dial, Effect, Effects, Operation, Step};
 use detect::Opening;
+use doorstep::Doorstep;
 pub use outbox::Outbox;
 use pytorch::PyTorch;
 
@@ -24,45 +26,47 @@ use crate::jobs::{Parting, Refusal};
 ///
 /// Call [`Session::step`] whenever bytes, a wake-up or a timer arrive, until it is idle. When the
 /// connection ends or is refused, call [`Session::leave`] until it returns true.
-#[derive(Default)]
-pub struct Session(Option<Dialect>);
+pub struct Session(State);
 
-enum Dialect {
+enum State {
+    Doorstep(Doorstep),
     PyTorch(PyTorch),
+    Gone,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self(State::Doorstep(Doorstep::default()))
+    }
 }
 
 impl Session {
     /// Serves at most one request. `input` is every byte that has not been served yet.
     #[inline]
     pub fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
-        let dialect = match &mut self.0 {
-            Some(dialect) => dialect,
-            None => match Dialect::recognise(input, cx)? {
-                Some(dialect) => self.0.insert(dialect),
-                None => return Ok(Step::Idle),
-            },
-        };
-        match dialect {
-            Dialect::PyTorch(session) => session.step(input, cx),
+        match &mut self.0 {
+            State::Doorstep(doorstep) => {
+                let Some(opening) = doorstep.step(input, cx)? else { return Ok(Step::Idle) };
+                self.0 = State::speaking(opening)?;
+                cx.job.client_arrived();
+                self.step(input, cx)
+            }
+            State::PyTorch(session) => session.step(input, cx),
+            State::Gone => Ok(Step::Idle),
         }
-    }
-
-    /// Whether the connection has yet to show what protocol it speaks.
-    pub fn is_silent(&self) -> bool {
-        self.0.is_none()
     }
 
     /// Gives up the connection's waits. `parting` is how the client left, unless it was sent away.
     /// Returns false if the budget ran out first.
     pub fn leave(&mut self, parting: Option<Parting>, cx: &mut Context<'_>) -> bool {
         let progress = match &mut self.0 {
-            Some(Dialect::PyTorch(session)) => session.leave(cx),
-            None => return true,
+            State::Doorstep(_) | State::Gone => return true,
+            State::PyTorch(session) => session.leave(cx),
         };
         if let Progress::Paused = progress {
             return false;
         }
-        self.0 = None;
+        self.0 = State::Gone;
         if let Some(parting) = parting {
             cx.job.incidents().partings.record((cx.peer.ip(), parting), (), cx.now);
         }
@@ -71,19 +75,11 @@ impl Session {
     }
 }
 
-impl Dialect {
-    fn recognise(first: &[u8], cx: &mut Context<'_>) -> Result<Option<Self>, Refusal> {
-        let dialect = match detect::detect(first) {
-            None => return Ok(None),
-            Some(Opening::PyTorch) => {
-                tls::require(&tls::PYTORCH_TLS_REQUIRED, cx)?;
-                Self::PyTorch(PyTorch::default())
-            }
-            Some(Opening::Http) => return Err(Refusal::Http),
-            Some(Opening::Unknown) => return Err(Refusal::UnknownProtocol),
-            Some(Opening::Tls) => return tls::answer_hello(first, cx).map(|()| None),
-        };
-        cx.job.client_arrived();
-        Ok(Some(dialect))
+impl State {
+    fn speaking(opening: Opening) -> Result<Self, Refusal> {
+        match opening {
+            Opening::PyTorch => Ok(Self::PyTorch(PyTorch::default())),
+            _ => Err(Refusal::UnknownProtocol),
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! Deciding whether a connection may speak TLS, and whether it must. The reactor does the rest.
 
+use super::detect::Opening;
 use super::{Context, Effect};
 use crate::jobs::Refusal;
 
 /// A fatal `protocol_version` alert. It makes a TLS client fail at once instead of retrying.
 const ALERT: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x46];
 /// In place of a PING's echo, it makes a plaintext PyTorch client fail at once.
-pub const PYTORCH_TLS_REQUIRED: [u8; 4] = 0x7F4C_5352_u32.to_le_bytes();
+const PYTORCH_TLS_REQUIRED: [u8; 4] = 0x7F4C_5352_u32.to_le_bytes();
 /// What PyTorch names its pre-shared key. It is the same for everyone, so it identifies no tenant.
 const PRE_SHARED_KEY_IDENTITY: &[u8] = b"torch.distributed.TCPStore.psk";
 const RECORD_HEADER_BYTES: usize = 5;
@@ -38,11 +39,15 @@ pub fn answer_hello(first: &[u8], cx: &mut Context<'_>) -> Result<(), Refusal> {
     Err(Refusal::Tls(cause.into()))
 }
 
-/// Refuses plaintext on a job that requires TLS, with `farewell` as its last bytes.
-pub fn require(farewell: &[u8], cx: &mut Context<'_>) -> Result<(), Refusal> {
+/// Refuses plaintext on a job that requires TLS.
+pub fn require(opening: Opening, cx: &mut Context<'_>) -> Result<(), Refusal> {
     if cx.is_secure || !cx.job.requires_tls() {
         return Ok(());
     }
-    cx.outbox.put(farewell);
+    match opening {
+        Opening::PyTorch => cx.outbox.put(&PYTORCH_TLS_REQUIRED),
+        Opening::TorchNpu => cx.effects.socket.push(Effect::ResetOnClose),
+        _ => {}
+    }
     Err(Refusal::Tls("it spoke plaintext to a job that requires a certificate".into()))
 }

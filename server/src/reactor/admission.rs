@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use super::connection::{CONNECTION_BYTES, Connection, Phase};
 use super::handle::{Admitted, Message};
@@ -11,10 +10,6 @@ use super::{Reactor, socket};
 use crate::dialect::Dial;
 use crate::jobs::Refusal;
 use crate::store::Resource;
-
-/// How long a stranger may take up a place in a job that requires a certificate. Elsewhere a silent
-/// connection stays for ever, as old PyTorch clients need.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Reactor {
     /// Takes a connection from the lane's listener.
@@ -68,10 +63,7 @@ impl Reactor {
         let connection = slot.insert(Connection::new(token, lane, admitted, bytes, self.now));
         self.lanes[lane].members.insert(token.index());
         self.lanes.enqueue(connection);
-        if self.lanes[lane].job.requires_tls() {
-            self.set_alarm(token.index(), Some(self.now + HANDSHAKE_TIMEOUT));
-        }
-        Some(&mut self.connections[token.index()])
+        Some(connection)
     }
 
     /// A dialled connection starts life with nothing left to do but send and close.

@@ -10,7 +10,6 @@ use super::lane::Accepting;
 use super::token::Token;
 use super::{Alarm, Reactor};
 use crate::dialect::Outbox;
-use crate::jobs::Refusal;
 
 /// How long a listener rests when the process is out of descriptors or memory. Clients wait in the
 /// backlog meanwhile, and trying again at once would spin.
@@ -124,11 +123,6 @@ impl Reactor {
                     let connection = &mut self.connections[token.index()];
                     connection.alarm = None;
                     connection.deaf |= connection.phase == Phase::Flushing;
-                    if connection.takes_input() && connection.session.is_silent() {
-                        let refusal =
-                            Refusal::Tls("it did not finish its handshake in time".into());
-                        connection.input_end = Some(InputEnd::Refused(refusal.into()));
-                    }
                     self.lanes.enqueue(connection);
                 }
                 Alarm::Listener(lane) => {

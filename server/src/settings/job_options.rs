@@ -20,11 +20,41 @@ pub struct JobOptions {
     pub networks: Vec<IpNet>,
     /// Whether clients must show a certificate. Left open, they must if the tenant has an authority.
     pub tls: Option<bool>,
+    pub protocol: Protocol,
+}
+
+/// The one protocol that a job speaks, for clients whose first bytes are ambiguous.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    /// Any, told from each connection's first bytes.
+    #[default]
+    Auto,
+    /// 2.2 and later.
+    PyTorch,
+    #[serde(rename = "pytorch-2.1")]
+    PyTorch21,
+    #[serde(rename = "pytorch-2.0", alias = "pytorch-1.13")]
+    PyTorch20,
+    /// 2.6 and later.
+    Paddle,
+    #[serde(rename = "paddle-legacy")]
+    PaddleLegacy,
+    #[serde(rename = "torch-npu")]
+    TorchNpu,
+    XgBoost,
+    Bootstrap,
 }
 
 impl Default for JobOptions {
     fn default() -> Self {
-        Self { ranks: None, spread: true, networks: Vec::new(), tls: None }
+        Self {
+            ranks: None,
+            spread: true,
+            networks: Vec::new(),
+            tls: None,
+            protocol: Protocol::Auto,
+        }
     }
 }
 
@@ -70,7 +100,13 @@ mod tests {
         let networks = vec![network("10.0.0.0/8").unwrap()];
         for options in [
             JobOptions::default(),
-            JobOptions { ranks: Some(4), spread: false, networks, tls: Some(true) },
+            JobOptions {
+                ranks: Some(4),
+                spread: false,
+                networks,
+                tls: Some(true),
+                ..JobOptions::default()
+            },
         ] {
             let json = serde_json::to_string(&options).unwrap();
             assert_eq!(serde_json::from_str::<JobOptions>(&json).unwrap(), options);

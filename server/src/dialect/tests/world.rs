@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use muster_wire::Limits;
 
 use crate::dialect::{Budget, Context, Effect, Effects, Outbox, Session, Step};
-use crate::jobs::{Charter, Job, Parting, Refusal};
+use crate::jobs::{Charter, Job, Parting, Refusal, Tenant};
 use crate::settings::JobOptions;
 use crate::store::{Account, Address, Charge, Resource, Scope};
 
@@ -62,12 +62,14 @@ impl World {
             options: JobOptions::default(),
             home: 0,
             reactors: 1,
-            resets_between_launches: true,
         };
         adjust(&mut charter);
         let now = Instant::now();
+        let tenant = Tenant::new("storyteller", &Account::server());
+        let job = Job::new(charter, tenant.clone(), tenant.account.child(Scope::Job), now);
+        job.reset_between_launches(true);
         Self {
-            job: Job::new(charter, Account::server().child(Scope::Job), now),
+            job,
             limits: Limits::default(),
             now,
             steps_per_visit: 5_000,
@@ -148,6 +150,7 @@ impl World {
             now: self.now,
             address: Address { reactor: 0, connection: client.0 as u64, tag: 0 },
             peer: client.peer(),
+            is_secure: false,
             outbox: &mut outbox,
             budget: &mut budget,
             effects: &mut effects,

@@ -32,7 +32,8 @@ fn each_launch_starts_afresh() {
 
 #[test]
 fn resets_can_be_turned_off() {
-    let mut world = World::with_charter(|charter| charter.resets_between_launches = false);
+    let mut world = World::new();
+    world.job.reset_between_launches(false);
     launch::<2>(&mut world);
     assert_eq!(launch::<2>(&mut world), number(4));
 }

@@ -171,6 +171,7 @@ fn a_tls_client_is_sent_an_alert_so_that_it_does_not_retry() {
     let mut world = World::new();
     let client = world.connect();
     world.send(client, &hex("16 0301 0200"));
+    world.advance(std::time::Duration::from_secs(1));
     assert_eq!(world.replies(client), hex("15 0303 0002 02 46"));
     world.assert_refused(client, Reason::Tls);
 }

@@ -22,6 +22,8 @@ fn a_missing_or_wrong_validate_is_refused_without_waiting_for_more() {
         let mut world = World::new();
         let client = world.connect();
         world.send(client, opening);
+        // So few bytes could be the random magic of a bootstrap check-in.
+        world.advance(std::time::Duration::from_secs(1));
         world.assert_refused(client, Reason::UnknownProtocol);
     }
 }

@@ -1,0 +1,55 @@
+//! A connection before it has shown what it speaks.
+
+use std::time::{Duration, Instant};
+
+use super::detect::{Detection, Opening, detect};
+use super::{Context, Effect, tls};
+use crate::jobs::Refusal;
+
+/// How long ambiguous first bytes wait for more. It is longer than a delayed acknowledgement and a
+/// retransmission, which are what split a client's first request.
+const AMBIGUITY_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a stranger may take up a place in a job that requires a certificate. Elsewhere a silent
+/// connection stays for ever, as old PyTorch clients need.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Doorstep {
+    arrived: Option<Instant>,
+    /// How many bytes there were at the last look, and since when.
+    seen: Option<(usize, Instant)>,
+}
+
+impl Doorstep {
+    /// The protocol, once it is known and the job accepts it. It is never TLS, HTTP or unknown.
+    pub fn step(&mut self, first: &[u8], cx: &mut Context<'_>) -> Result<Option<Opening>, Refusal> {
+        let opening = match detect(first, cx.job.charter.options.protocol) {
+            Detection::Sure(opening) => Some(opening),
+            Detection::Leaning(opening) => {
+                let seen = self.seen.filter(|(bytes, _)| *bytes == first.len());
+                let (_, since) = *self.seen.insert(seen.unwrap_or((first.len(), cx.now)));
+                if cx.now < since + AMBIGUITY_TIMEOUT {
+                    cx.effects.socket.push(Effect::Timer(since + AMBIGUITY_TIMEOUT));
+                    return Ok(None);
+                }
+                Some(opening)
+            }
+            Detection::Incomplete => None,
+        };
+        match opening {
+            Some(Opening::Http) => return Err(Refusal::Http),
+            Some(Opening::Unknown) => return Err(Refusal::UnknownProtocol),
+            Some(Opening::Tls) => tls::answer_hello(first, cx)?,
+            Some(opening) => return tls::require(opening, cx).map(|()| Some(opening)),
+            None => {}
+        }
+        if cx.job.requires_tls() {
+            let deadline = *self.arrived.get_or_insert(cx.now) + HANDSHAKE_TIMEOUT;
+            if cx.now >= deadline {
+                return Err(Refusal::Tls("it did not finish its handshake in time".into()));
+            }
+            cx.effects.socket.push(Effect::Timer(deadline));
+        }
+        Ok(None)
+    }
+}
