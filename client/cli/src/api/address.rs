@@ -1,0 +1,95 @@
+//! Where the admin API is.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use crate::failure::{Failure, Kind};
+
+const DEFAULT_PORT: u16 = 29501;
+
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub https: bool,
+    host: String,
+    port: u16,
+}
+
+impl Address {
+    /// Naming an authority asks for TLS, unless the text says `http://`.
+    pub fn parse(text: &str, has_authority: bool) -> Result<Self, Failure> {
+        Self::try_parse(text.trim(), has_authority).ok_or_else(|| {
+            // What comes before an `@` may be a token.
+            let shown = if text.contains('@') { String::new() } else { format!(", not {text:?}") };
+            Kind::Usage.because(format!(
+                "--server or MUSTER_SERVER must be HOST:PORT or https://HOST:PORT{shown}"
+            ))
+        })
+    }
+
+    fn try_parse(text: &str, has_authority: bool) -> Option<Self> {
+        let (https, rest) = match text.split_once("://") {
+            None => (has_authority, text),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
+            Some(_) => return None,
+        };
+        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        let (host, port) = match rest.rsplit_once(':') {
+            Some((host, port)) if !rest.ends_with(']') => (host, port.parse().ok()?),
+            _ => (rest, DEFAULT_PORT),
+        };
+        let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        let host = match host.strip_prefix('[') {
+            Some(literal) => literal.strip_suffix(']')?.parse::<Ipv6Addr>().ok()?.to_string(),
+            None if !host.is_empty() && host.bytes().all(in_name) => host.into(),
+            None => return None,
+        };
+        (port != 0).then_some(Self { https, host, port })
+    }
+
+    pub fn host_and_port(&self) -> String {
+        format!("{}:{}", bracketed(&self.host), self.port)
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("{}://{}{path}", if self.https { "https" } else { "http" }, self.host_and_port())
+    }
+}
+
+/// As `--server` takes it.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&if self.https { self.url("") } else { self.host_and_port() })
+    }
+}
+
+pub(super) fn bracketed(host: &str) -> String {
+    if host.contains(':') { format!("[{host}]") } else { host.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_spellings_are_understood() {
+        for (text, meaning) in [
+            ("node7:1", "node7:1"),
+            ("node7", "node7:29501"),
+            ("http://10.0.0.1:80/", "10.0.0.1:80"),
+            ("HTTPS://node7:443\r\n", "https://node7:443"),
+            ("[::1]:2", "[::1]:2"),
+            ("https://[::1]", "https://[::1]:29501"),
+        ] {
+            assert_eq!(Address::parse(text, false).unwrap().to_string(), meaning);
+        }
+    }
+
+    #[test]
+    fn anything_else_is_refused_without_showing_a_password() {
+        for text in ["", ":1", "a:", "a:0", "a:65536", "::1", "tcp://a:1", "a:1/v1", "u:secret@a:1"]
+        {
+            assert!(!Address::parse(text, false).unwrap_err().message.contains("secret"), "{text}");
+        }
+    }
+}

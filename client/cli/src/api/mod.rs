@@ -1,0 +1,181 @@
+//! A client of the job API in `docs/api.md`. Each route is one attempt; callers add retries.
+
+mod address;
+mod credentials;
+mod http;
+mod model;
+mod retry;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+pub use address::Address;
+pub use model::{Diagnosis, HoldRequest, Job, JobList, JobRequest};
+pub use retry::jittered;
+
+use crate::arguments::{self, ServerFlags};
+use crate::failure::{Failure, Kind};
+use crate::variables::Variables;
+use credentials::Token;
+use http::Http;
+
+/// Outlasts a restart of the server, or the arrival of every other launcher.
+pub const PATIENCE_OF_A_LAUNCH: Duration = Duration::from_secs(60);
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
+
+pub struct Api {
+    http: Http,
+    ca: Option<PathBuf>,
+    tenant: Option<String>,
+    retry_for: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    /// Whichever job has this name now.
+    Named(&'a str),
+    /// This job, and not a successor of the same name.
+    Attempt(&'a Job),
+}
+
+pub struct Answer<T> {
+    pub value: T,
+    /// Including the fields that this release does not know.
+    pub json: Value,
+}
+
+impl Api {
+    pub fn new(flags: &ServerFlags, variables: &Variables) -> Result<Self, Failure> {
+        let server = flags.server.clone().or_else(|| variables.text("MUSTER_SERVER"));
+        let ca = flags.ca.clone().or_else(|| variables.get("MUSTER_CA").map(PathBuf::from));
+        let address = Address::parse(server.as_deref().unwrap_or("127.0.0.1"), ca.is_some())?;
+        let ca = ca.filter(|_| address.https);
+        let token = Token::find(flags.token_file.as_deref(), variables)?;
+        let retry_for = match (flags.retry_for, variables.text("MUSTER_RETRY_FOR")) {
+            (None, Some(text)) => Some(arguments::duration(&text).map_err(|error| {
+                Kind::Usage.because(format!("MUSTER_RETRY_FOR is {text:?}: {error}"))
+            })?),
+            (flag, _) => flag,
+        };
+        Ok(Self {
+            http: Http::new(address, token, ca.as_deref())?,
+            ca: ca.map(|path| std::path::absolute(&path).unwrap_or(path)),
+            tenant: flags.tenant.clone().or_else(|| variables.text("MUSTER_TENANT")),
+            retry_for,
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.http.address
+    }
+
+    /// What another process needs to reach the server as we do, from any directory. `None` unsets.
+    pub fn variables(&self) -> [(&'static str, Option<OsString>); 5] {
+        let (secret, file) = match self.http.token.clone() {
+            Some(Token { file: Some(file), .. }) => (None, Some(file.into())),
+            token => (token.map(|token| token.secret.into()), None),
+        };
+        [
+            ("MUSTER_SERVER", Some(self.address().to_string().into())),
+            ("MUSTER_TOKEN", secret),
+            ("MUSTER_TOKEN_FILE", file),
+            ("MUSTER_CA", self.ca.clone().map(Into::into)),
+            ("MUSTER_TENANT", self.tenant.clone().map(Into::into)),
+        ]
+    }
+
+    /// Retries for as long as the user said, or else for `patience`.
+    pub fn retry<T>(
+        &self,
+        patience: Duration,
+        attempt: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        retry::retry(self.retry_for.unwrap_or(patience), attempt)
+    }
+
+    /// Retries for `patience`, or less if the user said so.
+    pub fn retry_at_most<T>(
+        &self,
+        patience: Duration,
+        attempt: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        retry::retry(self.retry_for.unwrap_or(patience).min(patience), attempt)
+    }
+
+    /// For a person who is waiting: retries only if told to.
+    pub fn ask<T>(&self, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+        self.retry(Duration::ZERO, attempt)
+    }
+
+    pub fn create(&self, name: &str, request: &JobRequest) -> Result<Answer<Job>, Failure> {
+        self.call(Method::PUT, &self.path(Target::Named(name), ""), Some(json!(request)))
+    }
+
+    pub fn list(&self, ended: bool) -> Result<Answer<JobList>, Failure> {
+        let query = query([("ended", ended.then_some("true")), ("tenant", self.tenant.as_deref())]);
+        self.call(Method::GET, &format!("/v1/jobs{query}"), None)
+    }
+
+    pub fn show(&self, job: Target) -> Result<Answer<Job>, Failure> {
+        self.call(Method::GET, &self.path(job, ""), None)
+    }
+
+    pub fn end(&self, job: Target) -> Result<Answer<Job>, Failure> {
+        self.call(Method::DELETE, &self.path(job, ""), None)
+    }
+
+    pub fn why(&self, job: Target) -> Result<Answer<Diagnosis>, Failure> {
+        self.call(Method::GET, &self.path(job, "/why"), None)
+    }
+
+    pub fn renew_hold(&self, job: &Job, hold: &HoldRequest) -> Result<Answer<Job>, Failure> {
+        let body = json!({"ttl_seconds": hold.ttl_seconds});
+        self.call(Method::PUT, &self.hold_path(job, hold), Some(body))
+    }
+
+    pub fn drop_hold(&self, job: &Job, hold: &HoldRequest) -> Result<Answer<Job>, Failure> {
+        self.call(Method::DELETE, &self.hold_path(job, hold), None)
+    }
+
+    fn hold_path(&self, job: &Job, hold: &HoldRequest) -> String {
+        self.path(Target::Attempt(job), &format!("/holds/{}", hold.id))
+    }
+
+    fn path(&self, job: Target, suffix: &str) -> String {
+        let (name, id, tenant) = match job {
+            Target::Named(name) => (name, None, self.tenant.as_deref()),
+            Target::Attempt(job) => (&*job.name, Some(&*job.id), Some(&*job.tenant)),
+        };
+        let query = query([("id", id), ("tenant", tenant)]);
+        format!("/v1/jobs/{}{suffix}{query}", utf8_percent_encode(name, RESERVED))
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> Result<Answer<T>, Failure> {
+        let json = self.http.send(method, path, body)?;
+        let value = T::deserialize(&json).map_err(|error| self.http.not_muster(error))?;
+        Ok(Answer { value, json })
+    }
+}
+
+fn query<const N: usize>(parameters: [(&str, Option<&str>); N]) -> String {
+    let mut query = String::new();
+    for (key, value) in parameters {
+        if let Some(value) = value {
+            let separator = if query.is_empty() { '?' } else { '&' };
+            query += &format!("{separator}{key}={}", utf8_percent_encode(value, RESERVED));
+        }
+    }
+    query
+}

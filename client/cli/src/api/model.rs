@@ -1,0 +1,94 @@
+//! The JSON of `docs/api.md`. Words such as `state` stay text, since servers may add to them.
+
+use serde::{Deserialize, Serialize};
+
+use super::address;
+use crate::arguments::JobOptions;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Job {
+    pub name: String,
+    pub tenant: String,
+    pub id: String,
+    pub kind: String,
+    pub state: String,
+    pub host: String,
+    pub port: u16,
+    pub ranks: Option<u32>,
+    pub spread: bool,
+    pub networks: Vec<String>,
+    pub tls: bool,
+    pub created_at: String,
+    pub ended_at: Option<String>,
+    pub end_reason: Option<String>,
+    pub connections: u64,
+    pub clients_seen: u64,
+    pub waiters: u64,
+    pub keys: u64,
+    pub bytes: u64,
+    pub holds: u64,
+}
+
+impl Job {
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.bracketed_host(), self.port)
+    }
+
+    /// The host as it is written before `:PORT`.
+    pub fn bracketed_host(&self) -> String {
+        address::bracketed(&self.host)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct JobList {
+    pub jobs: Vec<Job>,
+}
+
+#[derive(Deserialize)]
+pub struct Diagnosis {
+    pub job: Job,
+    pub stuck: bool,
+    pub lines: Vec<Line>,
+}
+
+#[derive(Deserialize)]
+pub struct Line {
+    pub basis: String,
+    pub text: String,
+}
+
+/// What was not asked for is left out, so that it contradicts no existing job.
+#[derive(Clone, Default, Serialize)]
+pub struct JobRequest {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<HoldRequest>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct HoldRequest {
+    pub id: String,
+    pub ttl_seconds: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
+}
+
+impl From<&JobOptions> for JobRequest {
+    fn from(options: &JobOptions) -> Self {
+        Self {
+            ranks: options.ranks,
+            spread: options.no_spread.then_some(false),
+            networks: options.networks.clone(),
+            tls: (options.tls || options.no_tls).then_some(options.tls),
+            hold: None,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Trying again, without thousands of launchers doing so in step.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::failure::{Failure, Kind};
+use crate::terminal;
+
+const PAUSE_FIRST: Duration = Duration::from_millis(100);
+const PAUSE_MAX: Duration = Duration::from_secs(5);
+
+/// A shorter hitch is not worth a line from every launcher.
+const SILENT_FOR: Duration = Duration::from_secs(2);
+
+/// Repeats `attempt` while it fails as unavailable, starting no attempt after `patience`.
+pub fn retry<T>(
+    patience: Duration,
+    mut attempt: impl FnMut() -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let start = Instant::now();
+    let mut pause = PAUSE_FIRST;
+    let mut told = false;
+    loop {
+        let failure = match attempt() {
+            Err(failure) if failure.kind == Kind::Unavailable => failure,
+            outcome => return outcome,
+        };
+        let left = patience.saturating_sub(start.elapsed());
+        if left.is_zero() {
+            return Err(failure);
+        }
+        if !told && start.elapsed() >= SILENT_FOR && left >= PAUSE_MAX {
+            terminal::tell(format_args!("{failure}; trying for {} s more", left.as_secs()));
+            told = true;
+        }
+        thread::sleep(jittered(pause).min(left));
+        pause = (pause * 2).min(PAUSE_MAX);
+    }
+}
+
+/// From half of `pause` to all of it.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
+}

@@ -1,0 +1,183 @@
+//! The command line. `docs/cli.md` is its manual.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Parser, Subcommand, ValueHint};
+
+const EXAMPLES: &str = "\
+Examples:
+  muster run -- torchrun --nproc-per-node 8 train.py
+  muster --server muster.example.com:29501 job list
+  muster why train-7
+
+The token comes from MUSTER_TOKEN or from a file, never from the command line.
+
+Exit status:
+  0 done            3 no such job      6 quota used up
+  1 other failure   4 token refused    7 server unreachable or full
+  2 bad usage       5 conflict         `run` has its own: see `muster run --help`";
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  muster run -- torchrun --nproc-per-node 8 train.py
+  muster run --job train-7 -- torchrun --nnodes 4 --node-rank 0 --nproc-per-node 8 train.py
+  RANK=2 muster run --job train-7 --ranks 4 -- python train.py
+  srun muster run -- python train.py
+
+Exit status:
+  The command's own; or 125 if muster could not lease the job, 126 if the command cannot be
+  run, and 127 if it was not found.";
+
+const JOB_EXAMPLES: &str = "\
+Examples:
+  muster job create train-7 --ranks 64 --network 10.1.0.0/16
+  muster job show train-7 --json | jq .port
+  muster job list --ended
+  muster job end train-7";
+
+const WHY_EXAMPLES: &str = "\
+Examples:
+  muster why train-7
+  muster why 29500                       the standing job on that port
+  muster why train-7 --json | jq .stuck";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(muster completions bash)
+  muster completions fish > ~/.config/fish/completions/muster.fish";
+
+/// Launch, list and diagnose jobs on a Muster server
+#[derive(Parser)]
+#[command(name = "muster", version, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub server: ServerFlags,
+}
+
+// `api` reads the variables rather than clap, so that an empty one counts as unset.
+#[derive(Args, Default)]
+#[command(next_help_heading = "Server")]
+pub struct ServerFlags {
+    /// The admin address; prefix https:// for TLS [env: MUSTER_SERVER] [default: 127.0.0.1:29501]
+    #[arg(long, global = true, value_name = "HOST:PORT")]
+    pub server: Option<String>,
+    /// A file that holds your token [env: MUSTER_TOKEN_FILE]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// The authority that signed the server's certificate, in PEM [env: MUSTER_CA]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub ca: Option<PathBuf>,
+    /// For the operator: act as this tenant [env: MUSTER_TENANT]
+    #[arg(long, global = true, value_name = "NAME", value_parser = name())]
+    pub tenant: Option<String>,
+    /// How long to keep trying a server that is away or full [env: MUSTER_RETRY_FOR]
+    /// [default: 60s for `run` and `job create`, otherwise 0]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
+    pub retry_for: Option<Duration>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command as part of a job, with the server as its store
+    #[command(after_help = RUN_EXAMPLES)]
+    Run(Launch),
+    /// Create, list, show and end jobs
+    #[command(after_help = JOB_EXAMPLES)]
+    Job {
+        #[command(subcommand)]
+        action: JobAction,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say what a job is waiting for
+    #[command(after_help = WHY_EXAMPLES)]
+    Why {
+        /// A live or recently ended job
+        #[arg(value_parser = name())]
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum JobAction {
+    /// Lease a port and a key space, or join the job that has this name
+    Create {
+        #[arg(value_parser = name())]
+        name: String,
+        #[command(flatten)]
+        options: JobOptions,
+    },
+    /// List live jobs
+    List {
+        /// Include recently ended jobs
+        #[arg(long)]
+        ended: bool,
+    },
+    /// Show a live job
+    Show {
+        #[arg(value_parser = name())]
+        name: String,
+    },
+    /// Close a job's port and connections, and drop its keys
+    End {
+        #[arg(value_parser = name())]
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Launch {
+    /// The job to create or join [env: MUSTER_JOB] [default: from Slurm, or a fresh name]
+    #[arg(long, value_name = "NAME", value_parser = name())]
+    pub job: Option<String>,
+    #[command(flatten)]
+    pub options: JobOptions,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args, Default)]
+pub struct JobOptions {
+    /// How many ranks the job should have, so that `muster why` can name missing ones
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub ranks: Option<u32>,
+    /// Accept clients only from this network or address; may be repeated
+    #[arg(long = "network", value_name = "CIDR")]
+    pub networks: Vec<String>,
+    /// Keep the job on one reactor at any size
+    #[arg(long)]
+    pub no_spread: bool,
+    /// Accept only clients with one of the tenant's certificates
+    #[arg(long, conflicts_with = "no_tls")]
+    pub tls: bool,
+    /// Accept clients without TLS, though the tenant has a certificate authority
+    #[arg(long)]
+    pub no_tls: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print the server's JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+fn name() -> NonEmptyStringValueParser {
+    NonEmptyStringValueParser::new()
+}
+
+/// As in the server's settings, a bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+}

@@ -1,0 +1,47 @@
+//! Why a command failed, and the exit status that says so.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Other = 1,
+    Usage = 2,
+    NotFound = 3,
+    Denied = 4,
+    Conflict = 5,
+    Quota = 6,
+    /// The only kind that the same request may overcome unaided.
+    Unavailable = 7,
+    // As `env` and `timeout` number them, clear of the statuses that commands tend to use.
+    Launcher = 125,
+    CommandUnusable = 126,
+    CommandNotFound = 127,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub kind: Kind,
+    pub message: String,
+}
+
+impl Kind {
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { kind: self, message: message.into() }
+    }
+}
+
+impl Failure {
+    /// Under `run`, the low statuses belong to the command.
+    pub fn of_the_launcher(self) -> Self {
+        match self.kind {
+            Kind::CommandUnusable | Kind::CommandNotFound => self,
+            _ => Kind::Launcher.because(self.message),
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}

@@ -1,0 +1,141 @@
+//! `muster job` and `muster why`: ask the server, and lay out its answer.
+
+use bytesize::ByteSize;
+
+use crate::api::{Answer, Api, Diagnosis, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target};
+use crate::arguments::{Format, JobAction};
+use crate::failure::{Failure, Kind};
+use crate::terminal::{self, escape, table};
+
+pub fn job(api: &Api, action: &JobAction, format: Format) -> Result<String, Failure> {
+    match action {
+        JobAction::Create { name, options } => {
+            let request = JobRequest::from(options);
+            let answer = api.retry(PATIENCE_OF_A_LAUNCH, || api.create(name, &request))?;
+            Ok(render(&answer, format, details))
+        }
+        JobAction::List { ended } => {
+            let answer = api.ask(|| api.list(*ended))?;
+            Ok(render(&answer, format, |list| listing(&list.jobs)))
+        }
+        JobAction::Show { name } => {
+            Ok(render(&api.ask(|| api.show(Target::Named(name)))?, format, details))
+        }
+        JobAction::End { name } => {
+            let answer = api.ask(|| api.end(Target::Named(name)))?;
+            Ok(render(&answer, format, |job| format!("ended {}\n", escape(&job.name))))
+        }
+    }
+}
+
+pub fn why(api: &Api, name: &str, format: Format) -> Result<String, Failure> {
+    let mut answer = api.ask(|| api.why(Target::Named(name)))?;
+    let round = diagnose_newest_round(api, &answer.value.job).unwrap_or_else(|failure| {
+        terminal::warn(format_args!("cannot look for the job's torchrun rounds: {failure}"));
+        None
+    });
+    let mut report = String::new();
+    if let Some(round) = round {
+        report = format!("\nIts workers' newest round:\n{}", findings(&round.value));
+        if let Some(fields) = answer.json.as_object_mut() {
+            fields.insert("round".into(), round.json);
+        }
+    }
+    Ok(render(&answer, format, |diagnosis| findings(diagnosis) + &report))
+}
+
+/// Under the torchrun plug-in, a job has only the agents. Workers meet in a job for each round.
+fn diagnose_newest_round(api: &Api, job: &Job) -> Result<Option<Answer<Diagnosis>>, Failure> {
+    let jobs = api.ask(|| api.list(job.ended_at.is_some()))?.value.jobs;
+    let rounds = jobs.iter().filter_map(|other| Some((round_number(job, other)?, other)));
+    let Some((_, round)) = rounds.max_by_key(|(number, _)| *number) else { return Ok(None) };
+    match api.ask(|| api.why(Target::Attempt(round))) {
+        Err(failure) if failure.kind == Kind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Reads `<name>.<start of the job's id>.round-<number>`.
+fn round_number(job: &Job, other: &Job) -> Option<u64> {
+    let (rest, number) = other.name.rsplit_once(".round-")?;
+    let (name, id) = rest.rsplit_once('.')?;
+    // The name is cut short where the whole would be too long.
+    let ours = job.name.starts_with(name) && !id.is_empty() && job.id.starts_with(id);
+    number.parse().ok().filter(|_| ours && other.tenant == job.tenant)
+}
+
+fn render<T>(answer: &Answer<T>, format: Format, for_people: impl Fn(&T) -> String) -> String {
+    if format.json { terminal::json(&answer.json) } else { for_people(&answer.value) }
+}
+
+fn findings(diagnosis: &Diagnosis) -> String {
+    let job = &diagnosis.job;
+    let verdict = match (&job.ended_at, diagnosis.stuck) {
+        (Some(time), _) => format!("{} at {time}", state(job)),
+        (None, true) => "is stuck".into(),
+        (None, false) => format!("is {}", job.state),
+    };
+    let heading = format!(
+        "{} {verdict}: {} connected, {} waiting, on {}",
+        job.name,
+        job.connections,
+        job.waiters,
+        job.address()
+    );
+    let lines = diagnosis.lines.iter().map(|line| [format!("  {}", line.basis), line.text.clone()]);
+    format!("{}\n{}", escape(&heading), table(lines))
+}
+
+fn listing(jobs: &[Job]) -> String {
+    let heading =
+        ["NAME", "TENANT", "STATE", "ADDRESS", "RANKS", "CONNECTED", "WAITING", "KEYS", "CREATED"];
+    let rows = jobs.iter().map(|job| {
+        [
+            job.name.clone(),
+            job.tenant.clone(),
+            state(job),
+            job.address(),
+            ranks(job),
+            job.connections.to_string(),
+            job.waiters.to_string(),
+            job.keys.to_string(),
+            job.created_at.clone(),
+        ]
+    });
+    table([heading.map(String::from)].into_iter().chain(rows))
+}
+
+fn details(job: &Job) -> String {
+    let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_string();
+    let networks = if job.networks.is_empty() { "any".into() } else { job.networks.join(", ") };
+    let fields = [
+        ("name", job.name.clone()),
+        ("address", job.address()),
+        ("state", state(job)),
+        ("kind", job.kind.clone()),
+        ("tenant", job.tenant.clone()),
+        ("id", job.id.clone()),
+        ("created", job.created_at.clone()),
+        ("ranks", ranks(job)),
+        ("networks", networks),
+        ("tls", yes_or_no(job.tls)),
+        ("spread", yes_or_no(job.spread)),
+        ("holds", job.holds.to_string()),
+        ("connected", format!("{} now, {} ever", job.connections, job.clients_seen)),
+        ("waiting", job.waiters.to_string()),
+        ("keys", job.keys.to_string()),
+        ("memory", ByteSize(job.bytes).to_string()),
+    ];
+    table(fields.map(|(label, value)| [label.into(), value]))
+}
+
+fn state(job: &Job) -> String {
+    match &job.end_reason {
+        Some(reason) => format!("{} ({reason})", job.state),
+        None => job.state.clone(),
+    }
+}
+
+fn ranks(job: &Job) -> String {
+    job.ranks.map_or("-".into(), |ranks| ranks.to_string())
+}

@@ -1,0 +1,133 @@
+//! Running the command so that, to whoever started us, we behave as it does.
+//!
+//! It stays in our process group. So it keeps the terminal, job control works, and whatever kills
+//! the group reaches it too.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+use std::{io, mem, ptr};
+
+use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use crate::failure::{Failure, Kind};
+
+const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+
+/// While it exists, the signals that we pass on do not end us.
+pub struct Supervisor {
+    signals: SignalsInfo<WithRawSiginfo>,
+}
+
+impl Supervisor {
+    pub fn new() -> io::Result<Self> {
+        // What `nohup` made us ignore must stay ignored, for the command to inherit that.
+        let caught = PASSED_ON.into_iter().filter(|&signal| !is_ignored(signal));
+        let signals = SignalsInfo::new(caught.chain([SIGCHLD]))?;
+        unblock(SIGCHLD);
+        Ok(Self { signals })
+    }
+
+    /// Call on the main thread: the kernel ends the command when the calling thread goes.
+    pub fn run(
+        &mut self,
+        mut command: Command,
+        stops_its_workers: bool,
+    ) -> Result<ExitStatus, Failure> {
+        // SIGKILL would orphan torchrun's workers, which it keeps in sessions of their own.
+        die_with_us(&mut command, if stops_its_workers { Signal::TERM } else { Signal::KILL });
+        let child = command.spawn().map_err(|error| {
+            let kind = match error.kind() {
+                io::ErrorKind::NotFound => Kind::CommandNotFound,
+                _ => Kind::CommandUnusable,
+            };
+            kind.because(format!("cannot run {}: {error}", command.get_program().display()))
+        })?;
+        let child = Pid::from_child(&child);
+        loop {
+            for signal in self.signals.wait() {
+                if signal.si_signo != SIGCHLD && !also_reached(child, &signal) {
+                    pass_on(child, signal.si_signo);
+                }
+            }
+            // Any child, because as a container's first process we inherit its orphans.
+            let lost = |error| Kind::Other.because(format!("cannot wait for the command: {error}"));
+            while let Some((pid, status)) = process::wait(WaitOptions::NOHANG).map_err(lost)? {
+                if pid == child {
+                    return Ok(ExitStatus::from_raw(status.as_raw()));
+                }
+            }
+        }
+    }
+}
+
+/// Dies of the command's signal if it had one, since a shell stops a loop only on seeing that.
+pub fn end_as(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else {
+        return ExitCode::from(status.code().unwrap_or(1) as u8);
+    };
+    // Our core file would overwrite the command's.
+    let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    unblock(signal);
+    // SAFETY: neither call takes a pointer, and the default action runs none of our code.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    // A container's first process survives its own signals.
+    ExitCode::from(128 | signal as u8)
+}
+
+/// A terminal signals its whole foreground group, except that a hang-up goes to the session's
+/// leader alone.
+fn also_reached(child: Pid, signal: &libc::siginfo_t) -> bool {
+    let to_group = match signal.si_signo {
+        SIGINT | SIGQUIT => true,
+        SIGHUP => process::getsid(None) != Ok(process::getpid()),
+        _ => false,
+    };
+    to_group
+        && signal.si_code == libc::SI_KERNEL
+        && process::getpgid(Some(child)) == Ok(process::getpgrp())
+}
+
+fn pass_on(child: Pid, signal: c_int) {
+    if let Some(signal) = Signal::from_named_raw(signal) {
+        // The child is not reaped yet, so the id is still its own. It may be beyond our rights.
+        let _ = process::kill_process(child, signal);
+    }
+}
+
+fn die_with_us(command: &mut Command, signal: Signal) {
+    let us = process::getpid();
+    let arm = move || {
+        process::set_parent_process_death_signal(Some(signal))?;
+        // We may have been killed before that took effect.
+        if process::getppid() == Some(us) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+    };
+    // SAFETY: between fork and exec, `arm` makes two system calls and neither allocates nor locks.
+    unsafe { command.pre_exec(arm) };
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Our parent may have left it blocked.
+fn unblock(signal: c_int) {
+    // SAFETY: zeros are the empty set on Linux, and the set outlives both calls.
+    unsafe {
+        let mut set: libc::sigset_t = mem::zeroed();
+        libc::sigaddset(&mut set, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+    }
+}

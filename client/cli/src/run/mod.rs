@@ -1,0 +1,66 @@
+//! `muster run`: lease or join a job, and run a command whose ranks meet there.
+//!
+//! `plan` decides everything that needs no server, so a mistake is refused before a job exists.
+
+mod child;
+mod exports;
+mod hold;
+mod plan;
+#[cfg(test)]
+mod plan_tests;
+mod slurm;
+mod torchrun;
+
+use std::process::{Command, ExitCode};
+
+use crate::api::{Api, JobRequest};
+use crate::arguments::Launch;
+use crate::failure::{Failure, Kind};
+use crate::terminal;
+use crate::variables::Variables;
+use child::Supervisor;
+use hold::Hold;
+use plan::Plan;
+use torchrun::Torchrun;
+
+pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode, Failure> {
+    let Some((program, arguments)) = launch.command.split_first() else {
+        return Err(Kind::Usage.because("there is no command to run"));
+    };
+    let torchrun = Torchrun::find(&launch.command, variables)?;
+    let plan = Plan::new(launch, torchrun, variables)?;
+    plan.warnings.iter().for_each(terminal::warn);
+
+    let request = JobRequest { ranks: plan.ranks, ..JobRequest::from(&launch.options) };
+    let hold = Hold::take(api, &plan.name, request, plan.rank, hold::TTL)?;
+    if plan.name_is_fresh {
+        terminal::tell(format_args!("job {} on {}", hold.job.name, hold.job.address()));
+    }
+
+    let mut command = Command::new(program);
+    command.args(arguments);
+    for (name, value) in exports::for_command(&plan, &hold.job, api, variables) {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+
+    // The supervisor lives until the hold is dropped, so that a second Ctrl-C cannot prevent that.
+    let mut supervisor = Supervisor::new();
+    let status = match &mut supervisor {
+        Ok(supervisor) => hold.keep_during(|| supervisor.run(command, plan.stops_its_workers)),
+        Err(error) => Err(Kind::Other.because(format!("cannot catch signals: {error}"))),
+    };
+    let job = hold.release();
+    let status = status?;
+    if let Some(job) = job.filter(|job| job.clients_seen == 0) {
+        terminal::warn(format_args!(
+            "the command ended and nobody had connected to job {} on {}. If its ranks met, they \
+             did so elsewhere: look for a script that sets its own MASTER_ADDR or rendezvous",
+            job.name,
+            job.address()
+        ));
+    }
+    Ok(child::end_as(status))
+}

@@ -1,0 +1,40 @@
+//! The environment as a value, so that what depends on it can be tested side by side.
+
+use std::collections::HashMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+
+use crate::failure::{Failure, Kind};
+
+/// An empty variable counts as unset.
+pub struct Variables(HashMap<OsString, OsString>);
+
+impl Variables {
+    pub fn of_this_process() -> Self {
+        Self(env::vars_os().collect())
+    }
+
+    /// From `NAME=value` words.
+    #[cfg(test)]
+    pub fn from_words(words: &str) -> Self {
+        let pairs = words.split_whitespace().map(|word| word.split_once('=').unwrap());
+        Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.0.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.get(name).map(|value| value.to_string_lossy().into_owned())
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<u32>, Failure> {
+        self.text(name).map(|text| number(name, &text)).transpose()
+    }
+}
+
+pub fn number(name: &str, text: &str) -> Result<u32, Failure> {
+    let refuse = |_| Kind::Usage.because(format!("{name} is {text:?}, not a whole number"));
+    text.trim().parse().map_err(refuse)
+}
