@@ -138,6 +138,15 @@ impl Connection {
         self.phase == Phase::Serving && self.input_end.is_none()
     }
 
+    /// Call when bytes arrive, before it is put in line.
+    pub fn note_arrival(&mut self, now: Instant) {
+        // A wake-up also puts it in line, and then the last arrival may be minutes old.
+        if self.hungry || !self.queued {
+            self.received_at = now;
+        }
+        self.hungry = false;
+    }
+
     /// The receive to start, if it is time for one.
     pub fn next_receive(&mut self) -> Option<ReceiveMode> {
         let unserved = self.inbox.unserved().len();
@@ -146,7 +155,10 @@ impl Connection {
             return None;
         }
         self.throttled &= unserved > 0;
-        Some(if self.throttled { ReceiveMode::Once } else { ReceiveMode::Stream })
+        // One buffer a turn would make a large request crawl whenever turns are long.
+        let is_one_large_request = self.hungry && unserved >= UNSERVED_BYTES_MAX;
+        let is_rationed = self.throttled && !is_one_large_request;
+        Some(if is_rationed { ReceiveMode::Once } else { ReceiveMode::Stream })
     }
 
     /// Whether its peer is too far behind in reading, given `filling` more bytes of replies.
@@ -206,5 +218,45 @@ impl Connection {
     pub fn discard_output(&mut self) {
         self.outbox = None;
         self.tls.iter_mut().for_each(|tls| tls.drop_unsent());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::store::{Account, Resource};
+
+    fn connection() -> Connection {
+        let charge = |resource| Account::server().charge(resource, 0).unwrap();
+        let admitted = Admitted {
+            socket: tempfile::tempfile().unwrap().into(),
+            peer: ([127, 0, 0, 1], 1).into(),
+            place: charge(Resource::Connections),
+        };
+        Connection::new(Token::new(0, 0), 0, admitted, charge(Resource::Bytes), Instant::now())
+    }
+
+    #[test]
+    fn a_backlog_of_requests_is_rationed_and_one_large_request_is_not() {
+        let mut connection = connection();
+        connection.throttled = true;
+        connection.inbox.extend(&vec![0; UNSERVED_BYTES_MAX], UNSERVED_BYTES_MAX);
+        assert_eq!(connection.next_receive(), Some(ReceiveMode::Stream));
+        connection.hungry = false;
+        assert_eq!(connection.next_receive(), None);
+        connection.inbox.consume(1);
+        assert_eq!(connection.next_receive(), Some(ReceiveMode::Once));
+    }
+
+    #[test]
+    fn a_request_that_follows_a_wake_up_is_timed_from_its_own_arrival() {
+        let mut connection = connection();
+        let arrival = connection.received_at + Duration::from_mins(5);
+        connection.queued = true;
+        connection.note_arrival(arrival);
+        connection.note_arrival(arrival + Duration::from_secs(1));
+        assert_eq!(connection.received_at, arrival);
     }
 }

@@ -46,11 +46,8 @@ impl Events for Reactor {
         if !connection.takes_input() {
             return Flow::Enough;
         }
-        if !connection.queued {
-            connection.received_at = self.now;
-        }
+        connection.note_arrival(self.now);
         self.lanes.enqueue(connection);
-        connection.hungry = false;
 
         let footprint = connection.inbox.prepare(bytes.len(), &mut self.spares);
         if let Err(over) = connection.settle(footprint) {
