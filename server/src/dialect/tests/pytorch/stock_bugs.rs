@@ -17,8 +17,8 @@ fn validate_may_arrive_in_two_pieces() {
 }
 
 #[test]
-fn a_missing_or_wrong_validate_is_refused_without_waiting_for_more() {
-    for opening in [request().ping(*b"ping").bytes(), &[0, 0xce, 0xf7, 0x85, 0x3d], &[0, 1]] {
+fn a_missing_or_wrong_validate_is_refused_though_nothing_more_comes() {
+    for opening in [request().ping(*b"ping").bytes(), &[0, 0xce, 0xf7, 0x85, 0x3d], &[0x7f, 1]] {
         let mut world = World::new();
         let client = world.connect();
         world.send(client, opening);
