@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::incidents::Incidents;
-use super::{Refusal, Tenant};
+use super::{Gathering, Refusal, Tenant};
 use crate::settings::JobOptions;
 use crate::store::{Account, Charge, Resource, Store};
 
@@ -197,6 +197,11 @@ impl Job {
         }
         (presence.used, presence.reset_armed) = (false, false);
         *self.incidents() = Incidents::default();
+    }
+
+    /// The meetings that are under way, of every dialect that holds any.
+    pub fn gatherings(&self, _now: Instant) -> Vec<Gathering> {
+        Vec::new()
     }
 
     pub fn incidents(&self) -> MutexGuard<'_, Incidents> {

@@ -17,7 +17,7 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 
-pub use diagnosis::{Diagnosis, longest_wait};
+pub use diagnosis::{Diagnosis, Gathering, longest_wait};
 pub use error::JobError;
 pub use incidents::{GivenUp, Parting};
 pub use job::{Charter, Job, JobId};

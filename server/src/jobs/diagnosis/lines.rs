@@ -36,6 +36,7 @@ struct Writer<'a> {
 pub fn write(diagnosis: &Diagnosis, job: &Job, incidents: &Incidents, now: Instant) -> Vec<Line> {
     let mut writer = Writer { diagnosis, job, lines: Vec::new() };
     writer.attendance();
+    writer.gatherings();
     writer.waits();
     writer.missing_ranks();
     writer.refusals(incidents.refusals().unlisted);
@@ -94,11 +95,34 @@ impl Writer<'_> {
             (0, _) => {
                 "No client has ever joined. Check the address that the ranks were given.".into()
             }
+            (_, 0) if !self.diagnosis.gatherings.is_empty() => {
+                format!("{}{expected}.", counted(connections, "connection"))
+            }
             (_, 0) => {
                 format!("{}{expected}; nobody waiting here.", counted(connections, "connection"))
             }
             _ => format!("{}{expected}; {waits} waiting.", counted(connections, "connection")),
         });
+    }
+
+    fn gatherings(&mut self) {
+        let gatherings = &self.diagnosis.gatherings;
+        for it in gatherings.iter().take(EACH_KIND_MAX) {
+            let absent = match it.missing.count() {
+                0 => String::new(),
+                1 => format!(" Rank {} has not checked in.", it.missing),
+                _ => format!(" Ranks {} have not checked in.", it.missing),
+            };
+            let (what, longest) = (&it.what, span(it.longest_seconds));
+            self.known(format!(
+                "{what} has {} of {}, after {longest}.{absent}",
+                it.arrived, it.expected
+            ));
+        }
+        let more = gatherings.len().saturating_sub(EACH_KIND_MAX);
+        if more > 0 {
+            self.known(format!("{} incomplete too.", counted(more, "other gathering")));
+        }
     }
 
     fn waits(&mut self) {

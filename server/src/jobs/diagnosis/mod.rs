@@ -3,6 +3,7 @@
 //! It runs on the asker's thread and locks one shard at a time, so the reactors go on serving.
 
 mod family;
+mod gathering;
 mod lines;
 mod ranges;
 mod ranks;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Serialize, Serializer};
 
 use family::show_key;
+pub use gathering::Gathering;
 use lines::Line;
 use ranks::Missing;
 pub use waits::longest_wait;
@@ -41,6 +43,7 @@ pub struct Diagnosis {
     pub awaited: Vec<Awaited>,
     pub missing: Vec<Missing>,
     pub barriers: Vec<Barrier>,
+    pub gatherings: Vec<Gathering>,
     pub given_up: Vec<GivenUp>,
     pub disconnected: Vec<Disconnected>,
     pub refused: Vec<Refused>,
@@ -116,12 +119,16 @@ impl Diagnosis {
         let connections = job.account.used(Resource::Connections);
         let facts = ranks::Job { store: &store, ranks: job.ranks(), connections };
 
+        let mut gatherings = job.gatherings(now);
+        gatherings.sort_by(|a, b| (b.longest_seconds, &a.what).cmp(&(a.longest_seconds, &b.what)));
+
         let mut diagnosis = Self {
             taken_at: Timestamp(wall_clock),
             stuck: longest_wait(job, now).is_some_and(|longest| longest >= stuck_after),
             lines: Vec::new(),
             missing: ranks::missing(&facts, &leads, &wanted),
             barriers: survey.barriers(&store, now),
+            gatherings,
             given_up: (incidents.given_up.incidents.iter())
                 .map(|it| GivenUp {
                     key: show_key(&it.subject),
@@ -160,6 +167,8 @@ impl Diagnosis {
         }
         keep(&mut self.awaited, LISTED_MAX);
         keep(&mut self.barriers, LISTED_MAX);
+        keep(&mut self.gatherings, LISTED_MAX);
+        self.gatherings.iter_mut().for_each(|it| keep(&mut it.missing.0, RANGES_MAX));
         self.awaited.iter_mut().for_each(|awaited| awaited.example = Default::default());
         self.missing.iter_mut().for_each(|missing| keep(&mut missing.ranks.0, RANGES_MAX));
     }

@@ -19,8 +19,13 @@ const KEYS_MAX: usize = 1 << 16;
 const COUNTER_BARRIERS: [(&[u8], &[u8]); 2] =
     [(b"/last_member", b"/num_members"), (b":last_worker", b"")];
 
-/// How long the job's oldest parked wait has lasted.
+/// How long the job's oldest parked wait, or unfinished gathering, has lasted.
 pub fn longest_wait(job: &Job, now: Instant) -> Option<Duration> {
+    let gatherings = job.gatherings(now).into_iter().map(|it| it.longest_seconds);
+    gatherings.chain(longest_parked(job, now)).max()
+}
+
+fn longest_parked(job: &Job, now: Instant) -> Option<Duration> {
     if job.account.used(Resource::Waits) == 0 {
         return None;
     }
