@@ -112,6 +112,7 @@ pub enum Command {
 pub enum JobAction {
     /// Lease a port and a key space, or join the job that has this name
     Create {
+        /// 1 to 128 of A-Z a-z 0-9 . _ -
         #[arg(value_parser = name())]
         name: String,
         #[command(flatten)]
@@ -125,11 +126,13 @@ pub enum JobAction {
     },
     /// Show a live job
     Show {
+        /// The job's name, or a standing job's port
         #[arg(value_parser = name())]
         name: String,
     },
     /// Close a job's port and connections, and drop its keys
     End {
+        /// A leased job
         #[arg(value_parser = name())]
         name: String,
     },
@@ -169,7 +172,7 @@ pub struct JobOptions {
 #[derive(Args, Clone, Copy)]
 pub struct Format {
     /// Print the server's JSON
-    #[arg(long, global = true)]
+    #[arg(long, global = true, display_order = 100)]
     pub json: bool,
 }
 

@@ -75,13 +75,7 @@ fn findings(diagnosis: &Diagnosis) -> String {
         (None, true) => "is stuck".into(),
         (None, false) => format!("is {}", job.state),
     };
-    let heading = format!(
-        "{} {verdict}: {} connected, {} waiting, on {}",
-        job.name,
-        job.connections,
-        job.waiters,
-        job.address()
-    );
+    let heading = format!("{} {verdict}, on {}", job.name, job.address());
     let lines = diagnosis.lines.iter().map(|line| [format!("  {}", line.basis), line.text.clone()]);
     format!("{}\n{}", escape(&heading), table(lines))
 }

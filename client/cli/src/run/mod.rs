@@ -55,9 +55,11 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     let job = hold.release();
     let status = status?;
     if let Some(job) = job.filter(|job| job.clients_seen == 0) {
+        // A command that failed may simply not have got that far.
+        let advice = ". If its ranks met, look for a script that sets its own MASTER_ADDR";
+        let advice = if status.success() { advice } else { "" };
         terminal::warn(format_args!(
-            "the command ended and nobody had connected to job {} on {}. If its ranks met, they \
-             did so elsewhere: look for a script that sets its own MASTER_ADDR or rendezvous",
+            "the command ended and nobody had connected to job {} on {}{advice}",
             job.name,
             job.address()
         ));

@@ -1,0 +1,111 @@
+//! Tokens, tenants and TLS.
+
+use std::fs;
+
+use musterd::settings::{Quota, TenantSettings, TlsFiles, Token};
+use musterd::{Server, Settings};
+
+use crate::support::{Expect, MUSTER, isolated, launch, muster, muster_at};
+
+/// Tenants `a` and `b` may have one job each.
+fn serve_tenants() -> Server {
+    let token = |holder| Token::new(&format!("secret-{holder}")).unwrap();
+    let tenants = ["a", "b"].map(|name| TenantSettings {
+        name: name.into(),
+        token: token(name),
+        quota: Quota { jobs: Some(1), ..Quota::default() },
+        client_ca: None,
+    });
+    let (operator_token, tenants) = (Some(token("operator")), tenants.into());
+    Server::start(Settings { operator_token, tenants, ..Settings::ephemeral() }).unwrap()
+}
+
+#[test]
+fn a_token_reaches_its_own_tenant_and_the_operators_any() {
+    let server = serve_tenants();
+    let by = |holder: &str, words| {
+        let mut command = muster(&server, words);
+        command.env("MUSTER_TOKEN", format!("secret-{holder}"));
+        command
+    };
+    by("a", "job create j").succeeds();
+    by("a", "job create k").fails(6, "");
+    by("b", "why j").fails(3, "no job");
+    by("b", "job list --tenant a").fails(4, "tenant");
+    assert!(!by("nobody", "job list").fails(4, "token").contains("secret"));
+    muster(&server, "job list").fails(4, "MUSTER_TOKEN");
+
+    let (_, warnings) = by("operator", "run --tenant b --job j true").exits(0);
+    assert_eq!(warnings.lines().count(), 1, "only that nobody connected: {warnings}");
+    let job = by("operator", "job show j --json").env("MUSTER_TENANT", "a").json();
+    assert_eq!(job["tenant"], "a");
+}
+
+#[test]
+fn a_token_file_may_come_from_any_editor() {
+    let server = serve_tenants();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let utf16: Vec<_> = "\u{feff}secret-a\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for content in [b"secret-a\n", "\u{feff}secret-a\r\n".as_bytes(), &utf16] {
+        fs::write(&file, content).unwrap();
+        let mut list = muster(&server, "job list");
+        list.env("MUSTER_TOKEN", "").env("MUSTER_TOKEN_FILE", file.path()).succeeds();
+        list.env("MUSTER_TOKEN", "stale").arg("--token-file").arg(file.path()).succeeds();
+    }
+}
+
+#[test]
+fn a_misplaced_token_is_never_shown() {
+    let server = serve_tenants();
+    for (words, token) in [
+        ("job list", "secret-a\nsecret-b"),
+        ("job list --token-file secret-a", ""),
+        ("job list --token-file /dev/zero", ""),
+        ("job list --token=secret-a", ""),
+    ] {
+        let message = muster(&server, words).env("MUSTER_TOKEN", token).fails(2, "token");
+        assert!(!message.contains("secret"), "{message}");
+    }
+}
+
+#[test]
+fn the_command_can_use_a_token_that_came_from_a_relative_path_or_a_pipe() {
+    let server = serve_tenants();
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("token"), "secret-a").unwrap();
+    for source in ["token", "<(cat token)"] {
+        let inner = r#"'cd / && "$0" job show "$MUSTER_JOB" --json'"#;
+        let script = format!(r#""$0" run --token-file {source} -- sh -c {inner} "$0""#);
+        let mut shell = isolated("bash", server.admin_address());
+        shell.args(["-c", &script, MUSTER]).current_dir(&directory).env("MUSTER_TOKEN", "stale");
+        assert_eq!(shell.json()["tenant"], "a");
+    }
+}
+
+#[test]
+fn https_trusts_the_named_authority_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let [tls, stranger] = ["server", "stranger"].map(|name| {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        let cert = directory.path().join(name);
+        let key = cert.with_extension("key");
+        fs::write(&cert, made.cert.pem()).unwrap();
+        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+        TlsFiles { cert, key }
+    });
+    let settings = Settings { tls: Some(tls.clone()), admin_tls: true, ..Settings::ephemeral() };
+    let server = Server::start(settings).unwrap();
+    let url = format!("https://{}", server.admin_address());
+
+    muster_at(&url, "job list --ca").arg(&tls.cert).succeeds();
+    muster_at(&url, "job list").fails(1, "--ca");
+    muster_at(&url, "job create a --ca").arg(&stranger.cert).fails(1, "certificate");
+    muster_at(&url, "job list --ca").arg(&tls.key).fails(2, "no PEM certificate");
+    let plain = muster(&server, "job list").output().unwrap();
+    assert!(String::from_utf8_lossy(&plain.stderr).contains("https://"), "{plain:?}");
+
+    let mut run =
+        launch(&server, "--ca server", r#"echo "$MUSTER_SERVER"; cd /; cat "$MUSTER_CA""#);
+    let certificate = fs::read_to_string(&tls.cert).unwrap();
+    assert_eq!(run.current_dir(&directory).succeeds(), format!("{url}\n{certificate}"));
+}

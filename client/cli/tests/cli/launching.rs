@@ -1,0 +1,155 @@
+//! `muster run`: the job, the hold and the command's environment.
+
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+
+use musterd::Server;
+use serde_json::Value;
+
+use crate::support::{Expect, MUSTER, Running, eventually, isolated, launch, muster, serve};
+
+fn environment(command: &mut Command) -> HashMap<String, String> {
+    let output = command.succeeds();
+    let pairs = output.lines().filter_map(|line| line.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// A launcher of job `j` that prints its port, and then runs until it is told to finish.
+fn rank(server: &Server, rank: u32) -> Running {
+    let mut command = launch(server, "--job j --ranks 2", "echo $MASTER_PORT; cat");
+    Running::start(command.env("RANK", rank.to_string()).stdin(Stdio::piped()))
+}
+
+fn job(server: &Server) -> Value {
+    muster(server, "why j --json").json()["job"].take()
+}
+
+#[test]
+fn the_command_is_pointed_at_the_job_whatever_it_was_pointed_at_before() {
+    let server = serve();
+    let stale =
+        ["MASTER_ADDR", "MASTER_PORT", "PET_RDZV_BACKEND", "PET_RDZV_ENDPOINT", "PET_STANDALONE"];
+    let seen = environment(
+        muster(&server, "run --job j --ranks 3 env").envs(stale.map(|name| (name, "1"))),
+    );
+    let port = job(&server)["port"].to_string();
+    for (name, value) in [
+        ("MUSTER_JOB", "j"),
+        ("MUSTER_SERVER", &server.admin_address().to_string()),
+        ("MASTER_ADDR", "127.0.0.1"),
+        ("MASTER_PORT", &port),
+        ("TORCHELASTIC_USE_AGENT_STORE", "True"),
+        ("WORLD_SIZE", "3"),
+        ("PET_RDZV_BACKEND", "static"),
+        ("PET_MASTER_PORT", &port),
+    ] {
+        assert_eq!(seen[name], value, "{name}");
+    }
+    assert!(!seen.contains_key("PET_RDZV_ENDPOINT") && !seen.contains_key("PET_STANDALONE"));
+}
+
+#[test]
+fn slurm_fills_in_only_what_the_user_left_unset() {
+    let server = serve();
+    let task = [("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_NTASKS", "4")];
+    let place = [("SLURM_PROCID", "3"), ("SLURM_LOCALID", "1"), ("LOCAL_RANK", "0")];
+    let seen = environment(muster(&server, "run env").envs(task).envs(place));
+    let values = ["MUSTER_JOB", "RANK", "WORLD_SIZE", "LOCAL_RANK"].map(|name| &seen[name]);
+    assert_eq!(values, ["slurm-7.0.0", "3", "4", "0"]);
+}
+
+#[test]
+fn the_job_ends_with_its_last_launcher() {
+    let server = serve();
+    let [mut first, mut second] = [0, 1].map(|number| rank(&server, number));
+    assert_eq!(first.first_line, second.first_line);
+    assert_eq!(job(&server)["holds"], 2);
+    let (status, stderr) = first.finish();
+    assert!(status.success() && stderr.contains("nobody had connected"), "{stderr}");
+    assert_eq!(job(&server)["state"], "running");
+    second.finish();
+    assert_eq!(job(&server)["end_reason"], "finished");
+}
+
+#[test]
+fn a_relaunch_does_not_inherit_the_job_of_a_killed_one() {
+    let server = serve();
+    let old_port = rank(&server, 0).first_line.clone();
+    assert_eq!(job(&server)["holds"], 1);
+    assert_ne!(rank(&server, 0).first_line, old_port);
+}
+
+#[test]
+fn a_relaunch_waits_for_the_previous_ranks_to_leave() {
+    let server = serve();
+    let old = rank(&server, 0);
+    let straggler = TcpStream::connect(format!("127.0.0.1:{}", old.first_line)).unwrap();
+    eventually(|| job(&server)["connections"] == 1);
+    launch(&server, "--job j --retry-for 0", "echo ran").env("RANK", "0").fails(125, "rank 0");
+    launch(&server, "--job j --ranks 3", "echo ran").env("RANK", "1").fails(125, "ranks");
+
+    // The launcher's notice that it is waiting is the first line.
+    let mut shell = isolated("sh", server.admin_address());
+    shell.args(["-c", r#"RANK=0 exec "$0" run --job j printenv MASTER_PORT 2>&1"#]);
+    let mut new = Running::start(shell.arg(MUSTER));
+    assert!(new.first_line.contains("trying for"), "{}", new.first_line);
+    drop(straggler);
+    assert_ne!(new.line().parse::<u16>().unwrap().to_string(), old.first_line);
+}
+
+#[test]
+fn losing_the_job_or_the_server_costs_the_command_nothing() {
+    let server = serve();
+    let mut running = rank(&server, 0);
+    muster(&server, "job end j").succeeds();
+    let (status, stderr) = running.finish();
+    assert!(status.success() && stderr.contains("job j has gone"), "{stderr}");
+
+    let mut running = rank(&server, 0);
+    drop(server);
+    let (status, stderr) = running.finish();
+    assert!(status.success() && stderr.contains("left to lapse"), "{stderr}");
+}
+
+#[test]
+fn a_command_that_cannot_start_leaves_no_job() {
+    let server = serve();
+    for (program, code) in [("no-such-program", 127), ("/", 126)] {
+        muster(&server, "run --job j").arg(program).fails(code, "cannot run");
+        assert_eq!(job(&server)["state"], "ended");
+    }
+    muster(&server, "run --job k torchrun --standalone a.py").fails(125, "--standalone");
+    muster(&server, "why k").fails(3, "no job");
+}
+
+#[test]
+fn the_plugin_is_looked_for_in_torchruns_own_interpreter() {
+    let server = serve();
+    let directory = tempfile::tempdir().unwrap();
+    let install = |name: &str, text: &str| {
+        let path = directory.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+    };
+    install("m-1.dist-info/METADATA", "Name: m\nVersion: 1\n");
+    for (entry, torch, backend) in [
+        ("muster", "2.16.0+cpu", "muster"),
+        ("muster", "2.6.0a0", "muster"),
+        ("muster", "2.5.1", "static"),
+        ("other", "2.16.0", "static"),
+    ] {
+        install("m-1.dist-info/entry_points.txt", &format!("[torchrun.handlers]\n{entry} = m:f\n"));
+        install("torch-2.dist-info/METADATA", &format!("Name: torch\nVersion: {torch}\n"));
+        install("torchrun", "#!/usr/bin/env python3\nimport os\nos.execlp('env', 'env')\n");
+        let mut command = muster(&server, "run --job j");
+        command.arg(directory.path().join("torchrun")).env("PYTHONPATH", directory.path());
+        let seen = environment(&mut command);
+        assert_eq!((&*seen["PET_RDZV_BACKEND"], &*seen["PET_RDZV_ID"]), (backend, "j"));
+        let endpoint = (backend == "muster").then(|| server.admin_address().to_string());
+        assert_eq!(seen.get("PET_RDZV_ENDPOINT"), endpoint.as_ref());
+    }
+}

@@ -1,0 +1,9 @@
+//! The `muster` binary against a real server, and against a scripted one for what no real server
+//! would say.
+
+mod access;
+mod launching;
+mod reports;
+mod scripted;
+mod signals;
+mod support;
