@@ -160,5 +160,5 @@ fn tls(first: &[u8]) -> Fit {
 
 /// An opcode, then a length or a count that is not enormous. GETNUMKEYS has nothing after it.
 fn old_pytorch(first: &[u8]) -> Fit {
-    any([all([byte_at(first, 0, 0..=10), bytes_at(first, 5, &[0; 4])]), bytes_at(first, 0, &[6])])
+    any([all([byte_at(first, 0, 0..=10), bytes_at(first, 4, &[0; 5])]), bytes_at(first, 0, &[6])])
 }

@@ -28,6 +28,8 @@ struct Waits {
     /// A key of the wait that was cancelled last, and when that wait began. Some clients wait in
     /// ten-second slices, and an operator wants to know how long they have been at it in all.
     cancelled: Option<(Key, Instant)>,
+    /// The key that ended the last wait, until the client acts on it. It may be a queue.
+    woken_by: Option<Key>,
 }
 
 impl PyTorch {
@@ -45,13 +47,20 @@ impl PyTorch {
         };
         let Progress::Done(operation) = self.serve(request, cx)? else { return Ok(Step::Paused) };
         self.decoder.next_request();
+        self.waits.woken_by.take_if(|_| operation != Operation::CancelWait);
         Ok(Step::Served { operation, bytes })
     }
 
     pub fn leave(&mut self, cx: &mut Context<'_>) -> Progress<()> {
         let Some(client) = &mut self.client else { return Progress::Done(()) };
+        if !client.is_mid_request() {
+            self.waits.answer_if_released(cx);
+        }
         if let Some(wait) = self.waits.parked.take() {
             client.abandon(wait, cx);
+        }
+        if let Some(key) = self.waits.woken_by.take() {
+            client.store.offer_again(&key, &mut cx.effects.wakes);
         }
         client.leave(cx)
     }
@@ -222,6 +231,7 @@ impl Waits {
         if let Some(wait) = self.parked.take_if(|wait| wait.is_released()) {
             cx.outbox.put(&[STOP_WAITING]);
             cx.effects.parked.push(cx.now - wait.parked_at());
+            self.woken_by = wait.keys().first().filter(|_| wait.keys().len() == 1).cloned();
         }
     }
 

@@ -115,6 +115,7 @@ impl<H: Host> Registry<H> {
             } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
                 && is_relaunch(lease, hold)?
             {
+                settle_tls(&request.options, &tenant)?;
                 self.strike_off(sitting, &place, EndReason::Replaced);
             }
             let Some(lease) = sitting.roll.live.get_mut(&place) else {

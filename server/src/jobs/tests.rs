@@ -1,1 +1,276 @@
+//! Jobs' lifetimes, on a fake clock and with no socket.
 
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::settings::{Quota, Settings, TenantSettings, Token};
+use crate::store::{Charge, Resource};
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+struct FakeHost {
+    now: Cell<Instant>,
+    /// Ports that another program has.
+    busy: RefCell<Vec<u16>>,
+    open: RefCell<Vec<Arc<Job>>>,
+}
+
+impl Host for FakeHost {
+    type Listener = ();
+
+    fn now(&self) -> Instant {
+        self.now.get()
+    }
+
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH
+    }
+
+    fn bind(&self, address: SocketAddr) -> io::Result<((), SocketAddr)> {
+        match self.busy.borrow().contains(&address.port()) {
+            true => Err(io::ErrorKind::AddrInUse.into()),
+            false => Ok(((), address)),
+        }
+    }
+
+    fn serve(&self, job: Arc<Job>, (): ()) {
+        self.open.borrow_mut().push(job);
+    }
+
+    fn close(&self, jobs: &[JobId]) {
+        self.open.borrow_mut().retain(|job| !jobs.contains(&job.charter.id));
+    }
+
+    fn loads(&self) -> Vec<usize> {
+        vec![0; 2]
+    }
+}
+
+struct World(Registry<FakeHost>);
+
+fn tenant(name: &str, quota: Quota) -> TenantSettings {
+    TenantSettings { name: name.into(), token: Token::new(name).unwrap(), quota, client_ca: None }
+}
+
+fn held_as(id: &str, rank: u32) -> Value {
+    json!({ "hold": { "id": id, "rank": rank } })
+}
+
+impl World {
+    fn new(adjust: impl FnOnce(&mut Settings)) -> Self {
+        let tenants = vec![tenant("a", Quota::default()), tenant("b", Quota::default())];
+        let operator_token = Token::new("operator").ok();
+        let mut settings = Settings { reactors: 2, tenants, operator_token, ..Settings::default() };
+        adjust(&mut settings);
+        let now = Cell::new(Instant::now());
+        let host = FakeHost { now, busy: RefCell::default(), open: RefCell::default() };
+        let registry = Registry::new(host, settings.clone(), 1000);
+        registry.tenants.apply(&settings, &Default::default());
+        Self(registry)
+    }
+
+    fn as_<T>(&self, who: &str, name: &str, ask: impl FnOnce(Target<'_>) -> T) -> T {
+        let caller = &self.0.tenants.identify(Some(who.as_bytes())).unwrap();
+        ask(Target { caller, name, id: None })
+    }
+
+    fn create_as(&self, who: &str, name: &str, body: Value) -> Result<Summary, JobError> {
+        let request = JobRequest::parse(body.as_object().unwrap().clone())?;
+        Ok(self.as_(who, name, |target| self.0.create(target, &request))?.0)
+    }
+
+    fn create(&self, body: Value) -> Result<Summary, JobError> {
+        self.create_as("a", "job", body)
+    }
+
+    fn release(&self, hold: &str) -> Summary {
+        self.as_("a", "job", |target| self.0.release(target, hold)).unwrap()
+    }
+
+    fn end(&self, who: &str, name: &str) -> Result<Summary, JobError> {
+        self.as_(who, name, |target| self.0.end(target))
+    }
+
+    fn end_reason(&self) -> Option<&'static str> {
+        self.as_("a", "job", |target| self.0.diagnose(target)).unwrap().0.end_reason
+    }
+
+    fn connect(&self) -> Charge {
+        self.0.host.open.borrow().last().unwrap().admit(Ipv4Addr::LOCALHOST.into()).unwrap()
+    }
+
+    fn advance(&self, by: Duration) {
+        self.0.host.now.set(self.0.host.now() + by);
+        self.0.sweep();
+    }
+}
+
+#[test]
+fn asking_again_gives_the_same_job_unless_it_contradicts_it() {
+    let world = World::new(|_| {});
+    let first = world.create(json!({ "networks": ["10.0.0.0/8", "fd00::1"] })).unwrap();
+    let again = world.create(json!({ "ranks": 4, "networks": ["fd00::1", "10.9.9.9/8"] })).unwrap();
+    assert_eq!((again.id, again.port, again.options.ranks), (first.id, first.port, Some(4)));
+    assert_eq!(world.create(json!({ "ranks": null })).unwrap().options.ranks, Some(4));
+    for body in [json!({ "ranks": 5 }), json!({ "networks": [] }), json!({ "spread": false })] {
+        assert!(matches!(world.create(body), Err(JobError::Conflict(_))));
+    }
+}
+
+#[test]
+fn bad_requests_say_what_is_wrong_and_create_nothing() {
+    let world = World::new(|_| {});
+    for (body, phrase) in [
+        (json!({ "ranks": 0 }), "ranks"),
+        (json!({ "ranks": "four" }), "ranks"),
+        (json!({ "rank": 4 }), "unknown field"),
+        (json!({ "tls": true }), "client_ca"),
+        (json!({ "hold": { "id": "x", "ttl_seconds": u64::MAX } }), "ttl_seconds"),
+        (json!({ "hold": { "id": "a b" } }), "hold's name"),
+    ] {
+        let error = world.create(body).unwrap_err();
+        assert!(matches!(&error, JobError::Invalid(text) if text.contains(phrase)), "{error}");
+    }
+    for name in ["", "..", "-x", "a/b", "a\x1b[2J", "é", &"x".repeat(129)] {
+        assert!(matches!(world.create_as("a", name, json!({})), Err(JobError::Invalid(_))));
+    }
+    assert!(world.0.live(&Caller::Operator).is_empty());
+}
+
+#[test]
+fn a_job_that_nobody_uses_expires_and_one_with_a_connection_never_does() {
+    let world = World::new(|_| {});
+    world.create(json!({})).unwrap();
+    world.advance(9 * MINUTE);
+    let rank = world.connect();
+    world.advance(100_000 * MINUTE);
+    assert_eq!(world.end_reason(), None);
+    drop(rank);
+    world.advance(10 * MINUTE);
+    assert_eq!(world.end_reason(), Some("expired"));
+}
+
+#[test]
+fn a_job_finishes_after_its_last_hold_and_its_last_connection() {
+    let world = World::new(|_| {});
+    world.create(held_as("first", 0)).unwrap();
+    world.create(held_as("second", 1)).unwrap();
+    assert_eq!(world.release("first").state, "running");
+    let rank = world.connect();
+    assert_eq!(world.release("second").state, "running");
+    drop(rank);
+    assert_eq!(world.end_reason(), Some("finished"));
+}
+
+#[test]
+fn a_launcher_that_is_cut_off_does_not_lose_its_job_at_once() {
+    let world = World::new(|_| {});
+    let job = world.create(held_as("launcher", 0)).unwrap();
+    world.advance(2 * MINUTE);
+    world.advance(9 * MINUTE);
+    let renewal = HoldRequest::parse(json!({ "id": "launcher" })).unwrap();
+    assert_eq!(world.as_("a", "job", |target| world.0.hold(target, &renewal)).unwrap().id, job.id);
+    world.advance(2 * MINUTE);
+    world.advance(10 * MINUTE);
+    assert_eq!(world.end_reason(), Some("expired"));
+}
+
+#[test]
+fn a_relaunch_never_joins_its_dead_predecessor() {
+    let world = World::new(|_| {});
+    let killed = world.create(held_as("old-0", 0)).unwrap();
+    assert_eq!(world.create(held_as("old-0", 0)).unwrap().id, killed.id, "a retry is no relaunch");
+    world.create(held_as("old-1", 1)).unwrap();
+
+    let survivor = world.connect();
+    assert!(matches!(world.create(held_as("new-1", 1)), Err(JobError::Conflict(_))));
+    drop(survivor);
+    let relaunched = world.create(held_as("new-1", 1)).unwrap();
+    assert!(relaunched.id != killed.id && relaunched.port != killed.port);
+    assert_eq!(world.create(held_as("new-0", 0)).unwrap().id, relaunched.id);
+
+    world.advance(2 * MINUTE);
+    let rankless = world.create(json!({ "hold": { "id": "newest" } })).unwrap();
+    assert_ne!(rankless.id, relaunched.id);
+}
+
+#[test]
+fn a_relaunch_that_is_refused_leaves_the_old_attempt_alone() {
+    let world = World::new(|_| {});
+    world.create(held_as("old", 0)).unwrap();
+    assert!(world.create(json!({ "tls": true, "hold": { "id": "new", "rank": 0 } })).is_err());
+    assert_eq!(world.end_reason(), None);
+}
+
+#[test]
+fn a_freed_port_rests_and_a_busy_one_is_passed_over() {
+    let world = World::new(|settings| settings.job_ports = 100..=102);
+    world.0.host.busy.borrow_mut().push(101);
+    let ports = ["x", "y"].map(|name| world.create_as("a", name, json!({})).unwrap().port);
+    assert!(ports == [100, 102] || ports == [102, 100]);
+
+    world.end("a", "x").unwrap();
+    world.advance(9 * MINUTE);
+    let error = world.create_as("b", "z", json!({})).unwrap_err().to_string();
+    assert!(error.contains("1 have jobs, 1 are resting") && error.contains("port_rest"), "{error}");
+    world.advance(MINUTE);
+    assert!(world.create_as("b", "z", json!({})).is_ok());
+}
+
+#[test]
+fn one_tenants_churn_cannot_take_every_port() {
+    let world = World::new(|settings| settings.job_ports = 100..=131);
+    let churn = || world.create(json!({})).and_then(|_| world.end("a", "job"));
+    let refusal = std::iter::repeat_with(churn).find_map(Result::err).unwrap();
+    assert!(matches!(refusal, JobError::Quota(_)), "{refusal}");
+    assert!(world.create_as("b", "job", json!({})).is_ok());
+}
+
+#[test]
+fn the_operator_must_choose_between_tenants_jobs_of_one_name() {
+    let world = World::new(|_| {});
+    let [a, b] = ["a", "b"].map(|who| world.create_as(who, "job", json!({})).unwrap());
+    assert_ne!(a.port, b.port);
+    assert!(matches!(world.end("operator", "job"), Err(JobError::Conflict(_))));
+    world.end("b", "job").unwrap();
+    assert_eq!(world.end("operator", "job").unwrap().id, a.id);
+}
+
+#[test]
+fn a_quota_of_jobs_is_the_tenants_own_and_a_reload_changes_it() {
+    let one_job = Quota { jobs: Some(1), ..Quota::default() };
+    let world = World::new(|settings| settings.tenants[0].quota = one_job);
+    world.create_as("a", "x", json!({})).unwrap();
+    assert!(matches!(world.create_as("a", "y", json!({})), Err(JobError::Quota(_))));
+    world.create_as("b", "y", json!({})).unwrap();
+
+    let tenants = vec![tenant("a", Quota { jobs: Some(2), ..one_job })];
+    world.0.tenants.apply(&Settings { tenants, ..Settings::default() }, &Default::default());
+    world.create_as("a", "y", json!({})).unwrap();
+    assert!(world.create_as("a", "z", json!({})).is_err());
+    assert!(world.0.tenants.identify(Some(b"b")).is_none());
+    assert_eq!(world.0.live(&Caller::Operator).len(), 3, "a removed tenant's job runs on");
+}
+
+#[test]
+fn jobs_are_spread_over_homes_and_leave_nothing_behind() {
+    let world = World::new(|settings| settings.port_rest = Duration::ZERO);
+    world.create_as("b", "failed", json!({})).unwrap();
+    for index in 0..300 {
+        world.create_as("a", &index.to_string(), held_as("launcher", 0)).unwrap();
+    }
+    let at_home_0 = world.0.host.open.borrow().iter().filter(|job| job.charter.home == 0).count();
+    assert_eq!(at_home_0, 151);
+
+    world.end("b", "failed").unwrap();
+    (0..300).for_each(|index| drop(world.end("a", &index.to_string()).unwrap()));
+    let used = [Resource::Jobs, Resource::Bytes].map(|resource| world.0.account.used(resource));
+    assert_eq!((used, world.0.free_ports()), ([0, 0], 8000));
+    assert_eq!(world.0.recently_ended(&Caller::Operator).len(), 256 + 1);
+}

@@ -22,6 +22,15 @@ impl Store {
         })
     }
 
+    /// Wakes the next waiter for an item whose consumer was woken and then went away.
+    pub fn offer_again(&self, key: &[u8], wakes: &mut Wakes) {
+        self.update_existing(key, |entry| {
+            if entry.queue_len() > 0 {
+                entry.traffic().waiters.tick_oldest(wakes);
+            }
+        });
+    }
+
     /// The oldest item, and how long the queue was with it.
     pub fn pop(&self, key: &[u8]) -> Option<(Value, usize)> {
         self.update_existing(key, |entry| {

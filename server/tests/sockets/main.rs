@@ -9,7 +9,10 @@ mod harness;
 
 mod closing;
 mod flow;
+mod leases;
 mod placement;
 mod process;
 mod refusals;
+mod tenants;
+mod tls;
 mod waits;

@@ -5,6 +5,7 @@ use muster_wire::pytorch::{STOP_WAITING, WAIT_CANCELED};
 use crate::harness::{Client, Setup, all_at_once, request};
 
 in_every_setup!(
+    an_item_goes_to_the_next_waiter_if_its_consumer_dies_before_popping,
     a_wait_ends_with_its_last_key,
     every_rank_gathers_every_other_ranks_key,
     nobody_passes_a_barrier_before_all_have_arrived,
@@ -128,4 +129,16 @@ fn a_long_multi_set_is_whole_when_it_wakes_a_waiter(setup: Setup) {
     waiter.send(request().wait(&["key/0"])).sync();
     writer.send(request().multi_set(&pairs));
     assert_eq!(waiter.expect_release().send(request().num_keys()).number(), 20_000);
+}
+
+fn an_item_goes_to_the_next_waiter_if_its_consumer_dies_before_popping(setup: Setup) {
+    let server = setup.start();
+    let [mut first, mut second, mut producer] = server.ranks();
+    first.send(request().wait(&["q"])).sync();
+    second.send(request().wait(&["q"])).sync();
+    producer.send(request().queue_push("q", "item"));
+    first.expect_release();
+    second.sync();
+    first.reset();
+    assert_eq!(second.expect_release().send(request().queue_pop("q")).number(), 1);
 }

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use super::{Client, eventually};
+use super::api::text_reply;
+use super::{Api, eventually};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Admin(pub SocketAddr);
@@ -10,12 +11,11 @@ pub struct Admin(pub SocketAddr);
 impl Admin {
     /// The status and the body.
     pub fn get(self, path: &str) -> (u16, String) {
-        let mut client = Client::connect(self.0);
-        let host = self.0;
-        client.write(format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"));
-        let response = String::from_utf8(client.read_until_closed()).unwrap();
-        let (head, body) = response.split_once("\r\n\r\n").unwrap();
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
+        text_reply(&mut self.api(None).begin("GET", path, serde_json::json!({})))
+    }
+
+    pub fn api(self, token: Option<&'static str>) -> Api {
+        Api { address: self.0, token }
     }
 
     /// `series` is spelled as `/metrics` spells it, labels included.

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 /// Says that the calling test proved nothing. Under `CI=true` that is a failure.
 pub fn could_not_run(why: &str) {
     let thread = std::thread::current();
@@ -16,4 +18,15 @@ pub fn io_uring_works() -> bool {
     let report =
         |error: &io::Error| could_not_run(&format!("io_uring does not work here: {error}"));
     musterd::reactor::probe_io_uring().inspect_err(report).is_ok()
+}
+
+/// Raises the soft limit on open files, and reports the calling test as not run if it stays short.
+pub fn can_open(files: usize) -> bool {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard }).is_ok();
+    let enough = raised && hard.is_none_or(|hard| hard >= files as u64);
+    if !enough {
+        could_not_run(&format!("it needs {files} open files"));
+    }
+    enough
 }

@@ -1,6 +1,7 @@
 //! A server in this process or in a child, clients for it, and its metrics.
 
 mod admin;
+mod api;
 mod child;
 mod client;
 mod host;
@@ -8,9 +9,10 @@ mod patience;
 mod server;
 
 pub use admin::Admin;
+pub use api::{Api, json_reply, port_of};
 pub use child::{Musterd, block_io_uring, musterd};
 pub use client::{Client, request};
-pub use host::{could_not_run, io_uring_works};
+pub use host::{can_open, could_not_run, io_uring_works};
 pub use patience::{PATIENCE, eventually};
 pub use server::{Layout, REACTORS, Setup, TestServer};
 

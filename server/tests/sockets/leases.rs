@@ -1,0 +1,144 @@
+//! Leased jobs through the API, from creation to the return of all that they held.
+
+use std::collections::HashSet;
+use std::net::TcpStream;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Client, Musterd, Setup, eventually, musterd, port_of, request};
+
+in_every_setup!(
+    each_attempt_has_its_own_keys_and_ending_one_frees_everything,
+    a_held_job_outlives_its_hold_until_its_last_connection_closes,
+);
+
+fn each_attempt_has_its_own_keys_and_ending_one_frees_everything(setup: Setup) {
+    let server =
+        setup.start_with(|settings| settings.stuck_after = std::time::Duration::from_nanos(1));
+    let api = server.admin.api(None);
+    let address = port_of(&api.create("job", json!({ "ranks": 3 })));
+    let mut ranks = [0, 2].map(|rank| {
+        let mut client = Client::join(address);
+        client.send(request().set(format!("addr/{rank}"), [7; 5000]).wait(&["addr/1"])).sync();
+        client
+    });
+    let mut neighbour = Client::join(port_of(&api.create("other", json!({}))));
+    neighbour.send(request().set("addr/1", "")).sync();
+    ranks.iter_mut().for_each(Client::sync);
+    assert!(api.why("job").contains("Rank 1 is missing"));
+    assert_eq!(server.admin.metric(r#"muster_job_stuck{tenant="default",job_name="job"}"#), 1);
+    assert_eq!(server.admin.metric("muster_jobs_stuck"), 1);
+
+    for name in ["job", "other"] {
+        assert_eq!(api.call("DELETE", &format!("/v1/jobs/{name}"), json!({})).1["state"], "ended");
+    }
+    assert!(ranks.iter_mut().all(|rank| rank.read_until_closed().is_empty()));
+    eventually("the port's being closed", true, || TcpStream::connect(address).is_err());
+    assert!(api.why("job").contains("Rank 1 is missing"));
+    assert!(!api.metrics().contains("job_name=\"job\""));
+    for gauge in ["muster_connections", "muster_waiters", "muster_keys", "muster_memory_bytes"] {
+        server.admin.await_metric(gauge, 0);
+    }
+
+    let again = port_of(&api.create("job", json!({})));
+    assert_ne!(again, address);
+    assert_eq!(Client::join(again).send(request().num_keys()).number(), 0);
+}
+
+fn a_held_job_outlives_its_hold_until_its_last_connection_closes(setup: Setup) {
+    let server = setup.start();
+    let api = server.admin.api(None);
+    let mut rank = Client::join(port_of(&api.create("job", json!({ "hold": { "id": "h" } }))));
+    assert_eq!(api.call("DELETE", "/v1/jobs/job/holds/h", json!({})).1["state"], "running");
+    assert_eq!(rank.add("n", 1), 1);
+    drop(rank);
+    server.admin.await_metric("muster_jobs", 1);
+    assert_eq!(api.get("/v1/jobs/job/why")["job"]["end_reason"], "finished");
+}
+
+#[test]
+fn two_thousand_simultaneous_creates_get_one_port() {
+    const CREATES: usize = 2048;
+    let mut server = Musterd::spawn(&mut musterd(&[]));
+    if !crate::harness::can_open(CREATES + 1024) {
+        return;
+    }
+    let api = server.admin().api(None);
+    // While it is stopped they all queue up, so that it meets them at once.
+    server.signal(Signal::STOP);
+    let create = |rank| {
+        api.begin(
+            "PUT",
+            "/v1/jobs/job",
+            json!({ "hold": { "id": format!("h{rank}"), "rank": rank } }),
+        )
+    };
+    let asked: Vec<_> = (0..CREATES).map(create).collect();
+    server.signal(Signal::CONT);
+
+    let answers: Vec<_> =
+        asked.into_iter().map(|mut it| crate::harness::json_reply(&mut it)).collect();
+    assert_eq!(answers.iter().filter(|(status, _)| *status == 201).count(), 1);
+    assert_eq!(answers.iter().map(|(_, job)| port_of(job)).collect::<HashSet<_>>().len(), 1);
+    assert_eq!(api.get("/v1/jobs/job")["holds"], CREATES);
+}
+
+#[test]
+fn a_thousand_jobs_live_at_once_and_ten_thousand_leave_no_trace() {
+    const LIVE: usize = 1000;
+    // With an arena for each thread, resident memory steps up whenever a new thread first works.
+    let mut server = Musterd::spawn(musterd(&["--port-rest", "0"]).env("MALLOC_ARENA_MAX", "1"));
+    if !crate::harness::can_open(LIVE + 1024) {
+        return;
+    }
+    let admin = server.admin();
+    let api = admin.api(None);
+    let wave = |wave: usize| {
+        let names = || (0..LIVE).map(|index| format!("job-{wave}-{index}"));
+        let ports: Vec<_> = names().map(|name| port_of(&api.create(&name, json!({})))).collect();
+        for port in ports {
+            let mut rank = Client::connect(port);
+            assert_eq!(rank.send(request().validate().set("k", [7; 4096]).add("n", 1)).number(), 1);
+            // Leaves no socket in TIME_WAIT, so that the waves do not use up the host's ports.
+            rank.reset();
+        }
+        assert_eq!(admin.metric("muster_jobs"), LIVE as u64 + 1);
+        names().for_each(|name| {
+            assert_eq!(api.call("DELETE", &format!("/v1/jobs/{name}"), json!({})).0, 200)
+        });
+        admin.await_metric("muster_memory_bytes", 0);
+        (admin.metric("process_resident_memory_bytes"), admin.metric("process_open_fds"))
+    };
+
+    let after: Vec<_> = (0..10).map(wave).collect();
+    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[2], after[9]);
+    // The scrape's own connection, and the one before it, may or may not be counted.
+    assert!(descriptors <= warm_descriptors + 2, "{after:?}");
+    // Leaking half a kilobyte a job would show.
+    assert!(bytes < warm_bytes + (3 << 20), "{after:?}");
+}
+
+#[test]
+fn a_reload_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("muster.toml");
+    std::fs::write(&path, "[tenants.a]\ntoken = 'old'\njobs_max = 1\n").unwrap();
+    let mut server = Musterd::spawn(&mut musterd(&["--config", path.to_str().unwrap()]));
+    let (old, new) = (server.admin().api(Some("old")), server.admin().api(Some("new")));
+    let mut rank = Client::join(port_of(&old.create("first", json!({}))));
+
+    std::fs::write(&path, "[tenants.a]\ntoken = 'new'\njobs_max = many\n").unwrap();
+    server.signal(Signal::HUP);
+    assert!(server.logged("reload failed")["error"].as_str().unwrap().contains("line 3"));
+    server.admin().await_metric("muster_config_last_reload_successful", 0);
+    assert_eq!(old.call("PUT", "/v1/jobs/second", json!({})).0, 429);
+
+    std::fs::write(&path, "job_idle = '1h'\n[tenants.a]\ntoken = 'new'\njobs_max = 2\n").unwrap();
+    server.signal(Signal::HUP);
+    assert_eq!(server.logged("these settings change only at a restart")["keys"], "job_idle");
+    assert_eq!(old.call("GET", "/v1/jobs", json!({})).0, 401);
+    new.create("second", json!({}));
+    assert_eq!(new.call("PUT", "/v1/jobs/third", json!({})).0, 429);
+    rank.sync();
+}

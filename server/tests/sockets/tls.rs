@@ -1,0 +1,137 @@
+//! Mutual TLS on a job's port. `tests/test_tls.py` does the same with PyTorch.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
+
+use musterd::settings::{Quota, TenantSettings, TlsFiles, Token};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{Client, Setup, TestServer, noise, port_of, request};
+
+in_every_setup!(
+    large_values_and_wake_ups_pass_through_tls,
+    a_job_refuses_all_but_its_own_tenants_certificates,
+);
+
+type Authority = CertifiedIssuer<'static, KeyPair>;
+type Stream = StreamOwned<ClientConnection, TcpStream>;
+
+struct Site {
+    server: TestServer,
+    /// The server's, tenant a's and tenant b's.
+    authorities: [Authority; 3],
+    _files: TempDir,
+}
+
+fn authority(name: &str) -> Authority {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(rcgen::DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
+}
+
+fn issue(authority: &Authority) -> (rcgen::Certificate, KeyPair) {
+    let (params, key) =
+        (CertificateParams::new(["localhost".into()]), KeyPair::generate().unwrap());
+    (params.unwrap().signed_by(&key, authority).unwrap(), key)
+}
+
+fn save(directory: &Path, name: &str, pem: &str) -> std::path::PathBuf {
+    // As an editor on Windows would.
+    std::fs::write(directory.join(name), format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
+    directory.join(name)
+}
+
+impl Site {
+    fn start(setup: Setup) -> Self {
+        let (files, authorities) =
+            (tempfile::tempdir().unwrap(), ["site", "a", "b"].map(authority));
+        let (certificate, key) = issue(&authorities[0]);
+        let tenant = |(name, authority): (&str, &Authority)| TenantSettings {
+            name: name.into(),
+            token: Token::new(name).unwrap(),
+            quota: Quota::default(),
+            client_ca: Some(save(files.path(), name, &authority.pem())),
+        };
+        let server = setup.start_with(|settings| {
+            let cert = save(files.path(), "cert", &certificate.pem());
+            settings.tls =
+                Some(TlsFiles { cert, key: save(files.path(), "key", &key.serialize_pem()) });
+            settings.tenants = ["a", "b"].into_iter().zip(&authorities[1..]).map(tenant).collect();
+        });
+        Self { server, authorities, _files: files }
+    }
+
+    fn job_of_a(&self) -> SocketAddr {
+        port_of(&self.server.admin.api(Some("a")).create("job", json!({})))
+    }
+
+    #[allow(deprecated, reason = "the provider that the server uses")]
+    fn connect(&self, address: SocketAddr, signer: Option<usize>) -> Stream {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.authorities[0].der().clone()).unwrap();
+        let builder =
+            ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder =
+            builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+        let config = match signer.map(|signer| issue(&self.authorities[signer])) {
+            Some((certificate, key)) => {
+                let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
+                builder.with_client_auth_cert(vec![certificate.der().clone()], key).unwrap()
+            }
+            None => builder.with_no_client_auth(),
+        };
+        let engine = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
+        StreamOwned::new(engine.unwrap(), Client::connect(address).socket)
+    }
+}
+
+fn ask(stream: &mut Stream, requests: &[u8], length: usize) -> std::io::Result<Vec<u8>> {
+    let mut reply = vec![0; length];
+    stream.write_all(requests)?;
+    stream.read_exact(&mut reply).map(|()| reply)
+}
+
+fn large_values_and_wake_ups_pass_through_tls(setup: Setup) {
+    let site = Site::start(setup);
+    let address = site.job_of_a();
+    let [mut reader, mut writer] = [(); 2].map(|()| site.connect(address, Some(1)));
+    assert_eq!(
+        ask(&mut reader, request().validate().wait(&["k"]).ping(*b"ping").bytes(), 4).unwrap(),
+        b"ping"
+    );
+
+    let value = noise(1, 3 << 20);
+    writer.write_all(request().validate().set("k", &value).bytes()).unwrap();
+    writer.conn.send_close_notify();
+    writer.flush().unwrap();
+    drop(writer);
+    assert_eq!(ask(&mut reader, &[], 1).unwrap(), [0]);
+    let blob = [&(value.len() as u64).to_le_bytes()[..], &value].concat();
+    let replies =
+        ask(&mut reader, request().get("k").multi_get(&["k", "k"]).bytes(), 3 * blob.len());
+    assert!(replies.unwrap() == blob.repeat(3));
+    drop(reader);
+    site.server.admin.await_metric("muster_connections", 0);
+}
+
+fn a_job_refuses_all_but_its_own_tenants_certificates(setup: Setup) {
+    let site = Site::start(setup);
+    let address = site.job_of_a();
+    let intrusion = request().validate().set("k", "planted").ping(*b"ping").take();
+    for signer in [Some(2), Some(0), None] {
+        assert!(ask(&mut site.connect(address, signer), &intrusion, 4).is_err(), "{signer:?}");
+    }
+    let mut plaintext = Client::connect(address);
+    plaintext.write(&intrusion);
+    assert_eq!(plaintext.read_until_closed(), 0x7F4C_5352_u32.to_le_bytes());
+
+    assert_eq!(site.server.admin.metric("muster_refusals_total{reason=\"tls\"}"), 4);
+    let keys = ask(&mut site.connect(address, Some(1)), request().validate().num_keys().bytes(), 8);
+    assert_eq!(keys.unwrap(), [0; 8]);
+}
