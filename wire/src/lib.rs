@@ -8,6 +8,7 @@
 mod blobs;
 mod limits;
 pub mod pytorch;
+pub mod xgboost;
 
 pub use blobs::{Blobs, Bookmark};
 pub use limits::{DecodeError, Limits, Measure};

@@ -94,5 +94,9 @@ labels! {
         QueueLen => "queue_len",
         ListKeys => "list_keys",
         Barrier => "barrier",
+        TrackerStart => "tracker_start",
+        TrackerPrint => "tracker_print",
+        TrackerError => "tracker_error",
+        TrackerShutdown => "tracker_shutdown",
     }
 }

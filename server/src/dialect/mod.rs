@@ -11,6 +11,7 @@ mod pytorch;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod xgboost;
 
 pub use budget::Budget;
 use client::Progress;
@@ -19,6 +20,7 @@ use detect::Opening;
 use doorstep::Doorstep;
 pub use outbox::Outbox;
 use pytorch::PyTorch;
+use xgboost::XgBoost;
 
 use crate::jobs::{Parting, Refusal};
 
@@ -31,6 +33,7 @@ pub struct Session(State);
 enum State {
     Doorstep(Doorstep),
     PyTorch(PyTorch),
+    XgBoost(XgBoost),
     Gone,
 }
 
@@ -52,6 +55,7 @@ impl Session {
                 self.step(input, cx)
             }
             State::PyTorch(session) => session.step(input, cx),
+            State::XgBoost(session) => session.step(input, cx),
             State::Gone => Ok(Step::Idle),
         }
     }
@@ -62,6 +66,7 @@ impl Session {
         let progress = match &mut self.0 {
             State::Doorstep(_) | State::Gone => return true,
             State::PyTorch(session) => session.leave(cx),
+            State::XgBoost(session) => session.leave(cx),
         };
         if let Progress::Paused = progress {
             return false;
@@ -79,6 +84,7 @@ impl State {
     fn speaking(opening: Opening) -> Result<Self, Refusal> {
         match opening {
             Opening::PyTorch => Ok(Self::PyTorch(PyTorch::default())),
+            Opening::XgBoost => Ok(Self::XgBoost(XgBoost::default())),
             _ => Err(Refusal::UnknownProtocol),
         }
     }

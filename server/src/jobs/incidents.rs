@@ -82,6 +82,8 @@ pub struct Incidents {
     pub partings: Log<(IpAddr, Parting), ()>,
     pub given_up: Log<Key, GivenUp>,
     pub failed_dials: Log<IpAddr, ()>,
+    /// By host and rank.
+    pub worker_errors: Log<(IpAddr, i64), String>,
     refusals: Log<(IpAddr, Reason), String>,
 }
 

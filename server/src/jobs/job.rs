@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::incidents::Incidents;
+use super::tracker::Tracker;
 use super::{Gathering, Refusal, Tenant};
 use crate::settings::JobOptions;
 use crate::store::{Account, Charge, Resource, Store};
@@ -41,6 +42,7 @@ pub struct Job {
     ended: AtomicBool,
     presence: Mutex<Presence>,
     incidents: Mutex<Incidents>,
+    tracker: Mutex<Tracker>,
 }
 
 /// A client is a connection that has spoken a protocol. A port scan or a health check is not one,
@@ -84,6 +86,7 @@ impl Job {
             ended: AtomicBool::new(false),
             presence: Mutex::new(presence),
             incidents: Mutex::default(),
+            tracker: Mutex::default(),
         }
     }
 
@@ -200,8 +203,12 @@ impl Job {
     }
 
     /// The meetings that are under way, of every dialect that holds any.
-    pub fn gatherings(&self, _now: Instant) -> Vec<Gathering> {
-        Vec::new()
+    pub fn gatherings(&self, now: Instant) -> Vec<Gathering> {
+        self.tracker().gathering(self.ranks(), now).into_iter().collect()
+    }
+
+    pub fn tracker(&self) -> MutexGuard<'_, Tracker> {
+        self.tracker.lock()
     }
 
     pub fn incidents(&self) -> MutexGuard<'_, Incidents> {

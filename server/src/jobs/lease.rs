@@ -48,7 +48,8 @@ impl Lease {
             Some(Parted::Lapsed(at)) => at.max(vacant_since),
             None => vacant_since,
         };
-        (now >= idle_since + job_idle).then_some(EndReason::Expired)
+        let is_training = self.job.tracker().needed_until().is_some_and(|until| now < until);
+        (now >= idle_since + job_idle && !is_training).then_some(EndReason::Expired)
     }
 
     pub fn summary(&self) -> Summary {

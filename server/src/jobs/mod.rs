@@ -16,6 +16,7 @@ mod roll;
 mod tenants;
 #[cfg(test)]
 mod tests;
+pub mod tracker;
 
 pub use diagnosis::{Diagnosis, Gathering, longest_wait};
 pub use error::JobError;

@@ -15,6 +15,11 @@ pub enum Refusal {
     Tls(String),
     #[error("its address is outside the job's networks")]
     Network,
+    #[error(
+        "an XGBoost worker takes its world size from the job, which has no ranks; give the job \
+         --ranks N, or ranks = N in its [[standing]] table"
+    )]
+    NoRanks,
     #[error("{0}")]
     Misuse(&'static str),
     #[error(transparent)]
@@ -36,6 +41,7 @@ labels! {
         Http => "http",
         Tls => "tls",
         Network => "network",
+        NoRanks => "no_ranks",
         Malformed => "malformed",
         TooLarge => "too_large",
         NotANumber => "not_a_number",
@@ -53,6 +59,7 @@ impl Refusal {
             Self::Http => Reason::Http,
             Self::Tls(_) => Reason::Tls,
             Self::Network => Reason::Network,
+            Self::NoRanks => Reason::NoRanks,
             Self::Decode(DecodeError::TooLarge { .. })
             | Self::Store(StoreError::ValueTooLarge(_)) => Reason::TooLarge,
             Self::Misuse(_) | Self::Decode(_) => Reason::Malformed,

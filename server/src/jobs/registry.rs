@@ -371,7 +371,9 @@ impl Sitting<'_> {
 /// Whether `hold` belongs to a later launch than the job's, which must not see its keys.
 fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
     let rank_is_taken = lease.holds.rank_is_taken(hold);
-    match lease.job.vacant_since() {
+    // XGBoost's workers train with no connection open, so only their launchers show that they live.
+    let is_training = lease.holds.count() > 0 && lease.job.tracker().needed_until().is_some();
+    match lease.job.vacant_since().filter(|_| !is_training) {
         Some(_) => Ok(rank_is_taken || lease.holds.all_gone().is_some()),
         None if !rank_is_taken => Ok(false),
         None => Err(JobError::Conflict(format!(

@@ -21,6 +21,18 @@ pub struct JobOptions {
     /// Whether clients must show a certificate. Left open, they must if the tenant has an authority.
     pub tls: Option<bool>,
     pub protocol: Protocol,
+    pub xgboost_sort_by: SortBy,
+    /// Whether a worker's error ends the other workers' processes.
+    pub xgboost_stop_on_error: bool,
+}
+
+/// What decides an XGBoost worker's rank. The other breaks ties, so workers with no task id are in
+/// the order of their hosts either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SortBy {
+    Task,
+    Host,
 }
 
 /// The one protocol that a job speaks, for clients whose first bytes are ambiguous.
@@ -54,6 +66,8 @@ impl Default for JobOptions {
             networks: Vec::new(),
             tls: None,
             protocol: Protocol::Auto,
+            xgboost_sort_by: SortBy::Task,
+            xgboost_stop_on_error: false,
         }
     }
 }

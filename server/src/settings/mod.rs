@@ -28,7 +28,7 @@ use muster_wire::Limits;
 
 pub use error::SettingsError;
 pub use invocation::Invocation;
-pub use job_options::{JobOptions, Protocol};
+pub use job_options::{JobOptions, Protocol, SortBy};
 pub use token::{Token, TokenError};
 
 /// Past any host's core count, so a larger number is a slip and would only exhaust threads.

@@ -16,3 +16,4 @@ mod refusals;
 mod tenants;
 mod tls;
 mod waits;
+mod xgboost;

@@ -3,3 +3,4 @@
 
 mod pytorch;
 mod world;
+mod xgboost;

@@ -29,6 +29,8 @@ pub struct Connection {
     pub timer: Option<Instant>,
     pub wakes: usize,
     pub refusal: Option<Refusal>,
+    /// In place of the host that each client has to itself.
+    pub peer: Option<SocketAddr>,
     session: Session,
     parting: Option<Parting>,
     leaving: bool,
@@ -149,7 +151,7 @@ impl World {
             limits: &self.limits,
             now: self.now,
             address: Address { reactor: 0, connection: client.0 as u64, tag: 0 },
-            peer: client.peer(),
+            peer: connection.peer.unwrap_or(client.peer()),
             is_secure: false,
             outbox: &mut outbox,
             budget: &mut budget,

@@ -37,6 +37,7 @@ pub fn write(diagnosis: &Diagnosis, job: &Job, incidents: &Incidents, now: Insta
     let mut writer = Writer { diagnosis, job, lines: Vec::new() };
     writer.attendance();
     writer.gatherings();
+    writer.workers(incidents.worker_errors.unlisted, now);
     writer.waits();
     writer.missing_ranks();
     writer.refusals(incidents.refusals().unlisted);
@@ -122,6 +123,28 @@ impl Writer<'_> {
         let more = gatherings.len().saturating_sub(EACH_KIND_MAX);
         if more > 0 {
             self.known(format!("{} incomplete too.", counted(more, "other gathering")));
+        }
+    }
+
+    fn workers(&mut self, unlisted: u64, now: Instant) {
+        let unfinished = self.job.tracker().unfinished();
+        if let Some((workers, last_heard)) = unfinished {
+            self.known(format!(
+                "{} started and did not shut down yet; the last word came {}. Workers train with \
+                 no connection here, so a crash is not seen.",
+                counted(workers, "XGBoost worker"),
+                self.ago(now - last_heard)
+            ));
+        }
+        let errors = &self.diagnosis.worker_errors;
+        for it in errors.iter().take(EACH_KIND_MAX) {
+            let (rank, host, when) = (it.rank, it.host, self.ago(it.when.last_seconds_ago));
+            self.known(format!("Rank {rank} on {host} reported an error {when}: {}", it.message));
+        }
+        let more =
+            unlisted + errors.iter().skip(EACH_KIND_MAX).map(|it| it.when.count).sum::<u64>();
+        if more > 0 {
+            self.known(format!("{} reported too.", counted(more, "other error")));
         }
     }
 

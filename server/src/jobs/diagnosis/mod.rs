@@ -10,6 +10,7 @@ mod ranks;
 #[cfg(test)]
 mod tests;
 mod waits;
+mod workers;
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant, SystemTime};
@@ -22,6 +23,7 @@ use lines::Line;
 use ranks::Missing;
 pub use waits::longest_wait;
 use waits::{Awaited, Barrier, Survey};
+use workers::WorkerError;
 
 use super::incidents::Incident;
 use super::lease::Timestamp;
@@ -47,6 +49,7 @@ pub struct Diagnosis {
     pub given_up: Vec<GivenUp>,
     pub disconnected: Vec<Disconnected>,
     pub refused: Vec<Refused>,
+    pub worker_errors: Vec<WorkerError>,
 }
 
 /// How often something happened, and when, counting back from [`Diagnosis::taken_at`].
@@ -152,6 +155,7 @@ impl Diagnosis {
                     when: Occurrences::of(it, now),
                 })
                 .collect(),
+            worker_errors: workers::errors(&incidents, now),
             awaited,
         };
         diagnosis.lines = lines::write(&diagnosis, job, &incidents, now);
@@ -167,6 +171,7 @@ impl Diagnosis {
         }
         keep(&mut self.awaited, LISTED_MAX);
         keep(&mut self.barriers, LISTED_MAX);
+        keep(&mut self.worker_errors, LISTED_MAX);
         keep(&mut self.gatherings, LISTED_MAX);
         self.gatherings.iter_mut().for_each(|it| keep(&mut it.missing.0, RANGES_MAX));
         self.awaited.iter_mut().for_each(|awaited| awaited.example = Default::default());
