@@ -167,6 +167,12 @@ pub struct JobOptions {
     /// Accept clients without TLS, though the tenant has a certificate authority
     #[arg(long)]
     pub no_tls: bool,
+    /// What decides an XGBoost worker's rank [default: task]
+    #[arg(long, value_name = "KEY", value_parser = ["task", "host"])]
+    pub xgboost_sort_by: Option<String>,
+    /// When an XGBoost worker reports an error, end the other workers' processes
+    #[arg(long)]
+    pub xgboost_stop_on_error: bool,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::settings::{Quota, Settings, TenantSettings, Token};
-use crate::store::{Charge, Resource};
+use crate::settings::{Quota, Settings, SortBy, TenantSettings, Token};
+use crate::store::{Address, Charge, Resource};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -105,6 +105,18 @@ impl World {
         self.0.host.open.borrow().last().unwrap().admit(Ipv4Addr::LOCALHOST.into()).unwrap()
     }
 
+    /// Forms an XGBoost run of one worker, and returns what shuts it down.
+    fn train(&self) -> impl FnOnce() + use<> {
+        let (job, now) = (self.0.host.open.borrow().last().unwrap().clone(), self.0.host.now());
+        let listener = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
+        let who = move || tracker::Identity { host: listener.ip(), task_id: Vec::new() };
+        let worker = tracker::Worker { identity: who(), listener, error_listener: listener };
+        let wake = Address { reactor: 0, connection: 0, tag: 0 };
+        job.tracker().enrol(worker, wake, &job.account, now).unwrap();
+        assert!(job.tracker().start_if_full(1, SortBy::Task, &mut Vec::new(), now));
+        move || job.tracker().shut_down(0, &who(), now)
+    }
+
     fn advance(&self, by: Duration) {
         self.0.host.now.set(self.0.host.now() + by);
         self.0.sweep();
@@ -179,6 +191,36 @@ fn a_launcher_that_is_cut_off_does_not_lose_its_job_at_once() {
     world.advance(2 * MINUTE);
     world.advance(10 * MINUTE);
     assert_eq!(world.end_reason(), Some("expired"));
+}
+
+#[test]
+fn a_job_is_kept_for_workers_that_train_with_no_connection_but_not_for_ever() {
+    for crashes in [false, true] {
+        let world = World::new(|_| {});
+        world.create(json!({})).unwrap();
+        let shut_down = world.train();
+        world.advance(tracker::RUN_SILENCE_MAX - 2 * MINUTE);
+        assert_eq!(world.end_reason(), None);
+        if crashes {
+            world.advance(2 * MINUTE)
+        } else {
+            shut_down()
+        }
+        assert_eq!(world.end_reason(), Some("expired"));
+    }
+}
+
+#[test]
+fn a_relaunch_waits_for_training_workers_while_their_launcher_lives() {
+    let world = World::new(|_| {});
+    let training = world.create(held_as("old", 0)).unwrap();
+    drop(world.train());
+    assert!(matches!(world.create(held_as("new", 0)), Err(JobError::Conflict(_))));
+    world.advance(2 * MINUTE);
+    assert_ne!(world.create(held_as("new", 0)).unwrap().id, training.id);
+
+    drop(world.train());
+    assert_eq!(world.release("new").end_reason, Some("finished"));
 }
 
 #[test]

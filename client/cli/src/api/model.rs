@@ -18,6 +18,8 @@ pub struct Job {
     pub spread: bool,
     pub networks: Vec<String>,
     pub tls: bool,
+    pub xgboost_sort_by: String,
+    pub xgboost_stop_on_error: bool,
     pub created_at: String,
     pub ended_at: Option<String>,
     pub end_reason: Option<String>,
@@ -70,6 +72,10 @@ pub struct JobRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub xgboost_sort_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xgboost_stop_on_error: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<HoldRequest>,
 }
 
@@ -88,6 +94,8 @@ impl From<&JobOptions> for JobRequest {
             spread: options.no_spread.then_some(false),
             networks: options.networks.clone(),
             tls: (options.tls || options.no_tls).then_some(options.tls),
+            xgboost_sort_by: options.xgboost_sort_by.clone(),
+            xgboost_stop_on_error: options.xgboost_stop_on_error.then_some(true),
             hold: None,
         }
     }
