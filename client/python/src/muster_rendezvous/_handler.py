@@ -38,7 +38,6 @@ _READ_TIMEOUT_SECONDS = 60
 
 class MusterHandler(RendezvousHandler):
     def __init__(self, parameters: RendezvousParameters) -> None:
-        self._run_id = parameters.run_id
         self._round: Round | None = None
         self._round_scope = contextlib.ExitStack()
         seconds = parameters.get_as_int("read_timeout", _READ_TIMEOUT_SECONDS)
@@ -58,7 +57,8 @@ class MusterHandler(RendezvousHandler):
         return "muster"
 
     def get_run_id(self) -> str:
-        return self._run_id
+        """The job's name. Torch names a directory for this, which the id as given may not suit."""
+        return self._launch.job.name
 
     @property
     def use_agent_store(self) -> bool:

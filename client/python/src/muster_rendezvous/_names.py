@@ -14,6 +14,7 @@ NAME_LENGTH_MAX = 128
 # What torchrun passes when --rdzv-id is left out.
 _NO_RENDEZVOUS_ID = "none"
 _ROUND_DIGITS_MAX = 10
+_SLURM_RESERVED_STEPS_FROM = 0xFFFF_FFF0
 
 
 def job_name(text: str) -> str:
@@ -46,10 +47,13 @@ def launch_name(rendezvous_id: str, nodes_max: int) -> str:
 
 
 def slurm_name() -> str | None:
-    job = variable("SLURM_JOB_ID")
-    if job is None:
+    """The name that `muster run` gives this Slurm step. A batch script is not a step."""
+    job, step = variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID") or ""
+    if job is None or not step.isdecimal() or int(step) >= _SLURM_RESERVED_STEPS_FROM:
         return None
-    step = variable("SLURM_STEP_ID") or "batch"
+    array, index = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
+    if array and index:
+        job = f"{array}_{index}"
     restarts = variable("SLURM_RESTART_COUNT") or "0"
     return job_name(f"slurm-{job}.{step}.{restarts}")
 

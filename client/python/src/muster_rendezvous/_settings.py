@@ -54,8 +54,10 @@ class Settings:
 
 def _parse_address(text: str) -> tuple[str, str, int]:
     text = text.strip()
+    # What comes before an @ may be a token.
+    shown = re.sub(r"(?s).*@", "...@", text)
     mistake = MusterError(
-        f"{text!r} is not an admin address: write HOST:PORT, [IPV6]:PORT or https://HOST:PORT"
+        f"{shown!r} is not an admin address: write HOST:PORT, [IPV6]:PORT or https://HOST:PORT"
     )
     try:
         url = urlsplit(text if "://" in text else f"//{text}")

@@ -88,13 +88,14 @@ def _lease(api: Api, name: str, rank: int | None, ranks: int | None) -> Lease:
 
 
 def connect(job: Job, timeout: timedelta) -> TCPStore:
-    from torch.distributed import TCPStore
-
     if job.tls and not variable("TORCH_TCPSTORE_TLS_CERT"):
         raise MusterError(
             f"job {job.name} accepts only TLS: use PyTorch 2.16 or later, and set "
             "TORCH_TCPSTORE_TLS_CERT, TORCH_TCPSTORE_TLS_KEY and TORCH_TCPSTORE_TLS_CA"
         )
+
+    from torch.distributed import TCPStore
+
     try:
         return TCPStore(job.host, job.port, is_master=False, timeout=timeout)
     except (RuntimeError, ValueError, TimeoutError) as error:
