@@ -9,6 +9,7 @@ mod blobs;
 mod limits;
 pub mod pytorch;
 pub mod xgboost;
+pub mod relay;
 
 pub use blobs::{Blobs, Bookmark};
 pub use limits::{DecodeError, Limits, Measure};

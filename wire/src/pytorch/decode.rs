@@ -1,6 +1,6 @@
 //! Requests, as a server reads them.
 
-use super::{MAGIC, Opcode};
+use super::{MAGIC, Numbering, Opcode};
 use crate::blobs::{array_at, u64_at};
 use crate::{Blobs, DecodeError, Decoded, Limits, Measure};
 
@@ -93,17 +93,23 @@ impl Shape {
 /// Finds the end of the next request, reading each length once however the bytes are split.
 #[derive(Debug, Default)]
 pub struct Decoder {
+    numbering: Numbering,
     blobs_passed: usize,
     /// How many bytes those blobs take. The last of them may not have arrived yet.
     blob_bytes: usize,
 }
 
 impl Decoder {
+    pub fn new(numbering: Numbering) -> Self {
+        Self { numbering, ..Self::default() }
+    }
+
     /// Decodes the request at the start of `input`. Until [`Decoder::next_request`] is called,
     /// `input` must start with the same bytes each time, and decoding again costs next to nothing.
     pub fn decode<'a>(&mut self, input: &'a [u8], limits: &Limits) -> Decoded<Request<'a>> {
         let Some(&first) = input.first() else { return Ok(None) };
-        let opcode = Opcode::from_byte(first).ok_or(DecodeError::UnknownOpcode(first.into()))?;
+        let opcode =
+            self.numbering.opcode(first).ok_or(DecodeError::UnknownOpcode(first.into()))?;
         let shape = Shape::of(opcode);
 
         let (blobs_start, groups) = match (shape.counted, u64_at(input, 1)) {
@@ -133,7 +139,7 @@ impl Decoder {
 
     /// Call when the decoded request has been taken off the front of the input.
     pub fn next_request(&mut self) {
-        *self = Self::default();
+        *self = Self::new(self.numbering);
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod decode;
 mod encode;
+mod numbering;
 mod reply;
 
 pub use decode::{Decoder, Request};
 pub use encode::Encoder;
+pub use numbering::Numbering;
 pub use reply::{Reply, ReplyDecoder, ReplyShape};
 
 /// What follows [`Opcode::Validate`], as a little-endian `u32`.
