@@ -56,6 +56,7 @@ impl Server {
         let listeners: Vec<_> = listeners.collect::<Result<_, _>>()?;
         let admin_listener =
             TcpListener::bind(settings.admin).map_err(bind_error("--admin", settings.admin))?;
+        reactors.never_dial(admin_listener.local_addr()?);
 
         let descriptors = host::descriptors_for_jobs(&settings);
         let state = Arc::new(State::new(Registry::new(reactors, settings.clone(), descriptors)));

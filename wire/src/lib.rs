@@ -6,8 +6,10 @@
 //! at any byte boundary, and allocates nothing for a size that was only announced.
 
 mod blobs;
+pub mod bootstrap;
 mod limits;
 pub mod pytorch;
+pub mod torch_npu;
 pub mod xgboost;
 pub mod relay;
 

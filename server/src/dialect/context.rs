@@ -98,5 +98,6 @@ labels! {
         TrackerPrint => "tracker_print",
         TrackerError => "tracker_error",
         TrackerShutdown => "tracker_shutdown",
+        CheckIn => "check_in",
     }
 }

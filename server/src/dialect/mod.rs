@@ -1,6 +1,7 @@
 //! One state machine per protocol: request bytes in, store calls, reply bytes and effects out.
 //! Nothing here does I/O or reads the clock.
 
+mod bootstrap;
 mod budget;
 mod client;
 mod context;
@@ -11,6 +12,7 @@ mod pytorch;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod torch_npu;
 mod xgboost;
 
 pub use budget::Budget;
@@ -20,6 +22,7 @@ use detect::Opening;
 use doorstep::Doorstep;
 pub use outbox::Outbox;
 use pytorch::PyTorch;
+use torch_npu::TorchNpu;
 use xgboost::XgBoost;
 
 use crate::jobs::{Parting, Refusal};
@@ -34,6 +37,9 @@ enum State {
     Doorstep(Doorstep),
     PyTorch(PyTorch),
     XgBoost(XgBoost),
+    TorchNpu(TorchNpu),
+    /// Until its check-in is whole.
+    Bootstrap,
     Gone,
 }
 
@@ -51,12 +57,29 @@ impl Session {
             State::Doorstep(doorstep) => {
                 let Some(opening) = doorstep.step(input, cx)? else { return Ok(Step::Idle) };
                 self.0 = State::speaking(opening)?;
-                cx.job.client_arrived();
+                match self.0 {
+                    State::Bootstrap => cx.job.client_called(),
+                    _ => cx.job.client_arrived(),
+                }
                 self.step(input, cx)
             }
             State::PyTorch(session) => session.step(input, cx),
             State::XgBoost(session) => session.step(input, cx),
+            State::TorchNpu(session) => session.step(input, cx),
+            State::Bootstrap => bootstrap::step(input, cx).inspect(|step| {
+                if *step != Step::Idle {
+                    self.0 = State::Gone;
+                }
+            }),
             State::Gone => Ok(Step::Idle),
+        }
+    }
+
+    /// Says which wait a wake-up is for, so that a session with many need not search.
+    #[inline]
+    pub fn wake(&mut self, tag: u32) {
+        if let State::TorchNpu(session) = &mut self.0 {
+            session.wake(tag);
         }
     }
 
@@ -67,15 +90,19 @@ impl Session {
             State::Doorstep(_) | State::Gone => return true,
             State::PyTorch(session) => session.leave(cx),
             State::XgBoost(session) => session.leave(cx),
+            State::TorchNpu(session) => session.leave(cx),
+            State::Bootstrap => Progress::Done(()),
         };
         if let Progress::Paused = progress {
             return false;
         }
-        self.0 = State::Gone;
+        let state = std::mem::replace(&mut self.0, State::Gone);
         if let Some(parting) = parting {
             cx.job.incidents().partings.record((cx.peer.ip(), parting), (), cx.now);
         }
-        cx.job.client_left(cx.now);
+        if !matches!(state, State::Bootstrap) {
+            cx.job.client_left(cx.now);
+        }
         true
     }
 }
@@ -85,6 +112,8 @@ impl State {
         match opening {
             Opening::PyTorch => Ok(Self::PyTorch(PyTorch::default())),
             Opening::XgBoost => Ok(Self::XgBoost(XgBoost::default())),
+            Opening::TorchNpu => Ok(Self::TorchNpu(TorchNpu::default())),
+            Opening::Bootstrap => Ok(Self::Bootstrap),
             _ => Err(Refusal::UnknownProtocol),
         }
     }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::{Reason, Refusal};
+use super::{Gathering, Reason, Refusal};
 use crate::store::Key;
 
 /// Subjects remembered in each log. The first to fail are usually the cause of the rest, so a full
@@ -84,6 +84,8 @@ pub struct Incidents {
     pub failed_dials: Log<IpAddr, ()>,
     /// By host and rank.
     pub worker_errors: Log<(IpAddr, i64), String>,
+    /// Gatherings that the server gave up on, by name, and how each stood.
+    pub dropped: Log<String, String>,
     refusals: Log<(IpAddr, Reason), String>,
 }
 
@@ -107,6 +109,13 @@ impl super::Job {
         let (job, tenant) = (self.name(), &self.tenant.name);
         tracing::warn!(job, tenant, %peer, reason = reason.label(), cause, "connection refused");
         self.incidents().record_refusal(peer.ip(), cause, reason, now);
+    }
+
+    pub fn note_dropped(&self, gathering: &Gathering, cause: &str, now: Instant) {
+        let Gathering { what, arrived, expected, missing, .. } = gathering;
+        let state = format!("with {arrived} of {expected} (missing: {missing}), as {cause}");
+        tracing::warn!(job = self.name(), what, state, "an incomplete gathering was dropped");
+        self.incidents().dropped.record(what.clone(), state, now);
     }
 
     pub fn note_failed_dial(&self, to: SocketAddr, now: Instant) {

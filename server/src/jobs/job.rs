@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::communicators::Communicators;
 use super::incidents::Incidents;
 use super::tracker::Tracker;
 use super::{Gathering, Refusal, Tenant};
@@ -41,6 +42,8 @@ pub struct Job {
     requests: AtomicU64,
     ended: AtomicBool,
     presence: Mutex<Presence>,
+    /// Locked after `presence`, if both are.
+    pub(super) communicators: Mutex<Communicators>,
     incidents: Mutex<Incidents>,
     tracker: Mutex<Tracker>,
 }
@@ -85,6 +88,7 @@ impl Job {
             requests: AtomicU64::new(0),
             ended: AtomicBool::new(false),
             presence: Mutex::new(presence),
+            communicators: Mutex::default(),
             incidents: Mutex::default(),
             tracker: Mutex::default(),
         }
@@ -135,6 +139,13 @@ impl Job {
         presence.peak = presence.peak.max(presence.clients);
     }
 
+    /// Counts a client that says one thing and goes. Its going is no sign that a launch has ended.
+    pub fn client_called(&self) {
+        let mut presence = self.presence.lock();
+        presence.clients_ever += 1;
+        presence.used = true;
+    }
+
     pub fn client_left(&self, now: Instant) {
         let mut presence = self.presence.lock();
         presence.clients -= 1;
@@ -177,10 +188,19 @@ impl Job {
         vacant.then_some(presence.vacated)
     }
 
+    /// Like [`Job::vacant_since`], but ranks that wait to be dialled count as present.
+    pub fn idle_since(&self) -> Option<Instant> {
+        self.idleness(&self.presence.lock())
+    }
+
+    fn idleness(&self, presence: &Presence) -> Option<Instant> {
+        self.vacancy(presence).and_then(|since| self.communicators.lock().idle_since(since))
+    }
+
     /// Drops the keys if nobody has been connected for `idle`.
     pub fn clear_if_idle(&self, idle: Duration, now: Instant) {
         let mut presence = self.presence.lock();
-        if presence.used && self.vacancy(&presence).is_some_and(|since| now - since >= idle) {
+        if presence.used && self.idleness(&presence).is_some_and(|since| now - since >= idle) {
             self.reset(&mut presence, "it was idle");
         }
     }
@@ -198,13 +218,18 @@ impl Job {
         if self.account.used(Resource::Bytes) > FREED_IN_PLACE_BYTES_MAX {
             presence.retired.push(old);
         }
+        // A later check-in is the new launch's own, which came ahead of its first store request.
+        let vacated = presence.vacated;
+        self.communicators.lock().drop_old(|last_check_in| last_check_in <= vacated, vacated);
         (presence.used, presence.reset_armed) = (false, false);
         *self.incidents() = Incidents::default();
     }
 
     /// The meetings that are under way, of every dialect that holds any.
     pub fn gatherings(&self, now: Instant) -> Vec<Gathering> {
-        self.tracker().gathering(self.ranks(), now).into_iter().collect()
+        let mut gatherings = self.communicators.lock().gatherings(now);
+        gatherings.extend(self.tracker().gathering(self.ranks(), now));
+        gatherings
     }
 
     pub fn tracker(&self) -> MutexGuard<'_, Tracker> {

@@ -41,7 +41,7 @@ impl Lease {
         if self.kind == Kind::Standing || self.holds.count() > 0 {
             return None;
         }
-        let vacant_since = self.job.vacant_since()?;
+        let vacant_since = self.job.idle_since()?;
         let idle_since = match self.holds.all_gone() {
             Some(Parted::Dropped) => return Some(EndReason::Finished),
             // The launcher may only be cut off, with its command yet to connect.

@@ -1,6 +1,7 @@
 //! Tenants, jobs, their lifetimes and their diagnosis. Sockets and the clock are reached only
 //! through [`Host`].
 
+pub(crate) mod communicators;
 mod diagnosis;
 mod error;
 mod history;

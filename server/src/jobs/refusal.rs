@@ -22,6 +22,12 @@ pub enum Refusal {
     NoRanks,
     #[error("{0}")]
     Misuse(&'static str),
+    /// It asked to be dialled where the server will not dial.
+    #[error("{0}")]
+    DialBack(String),
+    /// Its check-in does not fit its communicator.
+    #[error("{0}")]
+    CheckIn(String),
     #[error(transparent)]
     Decode(#[from] DecodeError),
     #[error(transparent)]
@@ -46,6 +52,8 @@ labels! {
         TooLarge => "too_large",
         NotANumber => "not_a_number",
         Overflow => "overflow",
+        DialBack => "dial_back",
+        CheckIn => "check_in",
         Quota => "quota",
         Memory => "memory",
         Descriptors => "descriptors",
@@ -65,6 +73,8 @@ impl Refusal {
             Self::Misuse(_) | Self::Decode(_) => Reason::Malformed,
             Self::Store(StoreError::NotANumber) => Reason::NotANumber,
             Self::Store(StoreError::Overflow) => Reason::Overflow,
+            Self::DialBack(_) => Reason::DialBack,
+            Self::CheckIn(_) => Reason::CheckIn,
             Self::Store(StoreError::OverQuota(over)) => match (over.scope, over.resource) {
                 (Scope::Server, Resource::Connections) => Reason::Descriptors,
                 (Scope::Server, _) => Reason::Memory,

@@ -206,7 +206,10 @@ impl<H: Host> Registry<H> {
             }
             sitting.roll.live.values().map(|lease| lease.job.clone()).collect()
         });
-        jobs.iter().for_each(|job| job.free_retired_stores());
+        for job in &jobs {
+            job.drop_abandoned_communicators(self.host.now());
+            job.free_retired_stores();
+        }
         self.free_drained();
     }
 

@@ -1,13 +1,12 @@
-//! How connections come to a reactor: accepted, dealt out by a job's home, or dialled.
+//! How connections come to a reactor: accepted, or dealt out by a job's home.
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
-use super::connection::{CONNECTION_BYTES, Connection, Phase};
+use super::connection::{CONNECTION_BYTES, Connection};
 use super::handle::{Admitted, Message};
 use super::token::Token;
 use super::{Reactor, socket};
-use crate::dialect::Dial;
 use crate::jobs::Refusal;
 use crate::store::Resource;
 
@@ -64,22 +63,6 @@ impl Reactor {
         self.lanes[lane].members.insert(token.index());
         self.lanes.enqueue(connection);
         Some(connection)
-    }
-
-    /// A dialled connection starts life with nothing left to do but send and close.
-    pub(super) fn dial(&mut self, lane: usize, Dial { to, message }: Dial) {
-        let job = &self.lanes[lane].job;
-        let place = match job.account.charge(Resource::Connections, 1) {
-            Ok(place) => place,
-            Err(over) => return self.note_refusal(lane, to, &over.into()),
-        };
-        let Ok(socket) = socket::dial(to) else { return job.note_failed_dial(to, self.now) };
-        let mut outbox = self.spares.outbox();
-        outbox.put(&message);
-        if let Some(connection) = self.adopt(lane, Admitted { socket, peer: to, place }) {
-            (connection.phase, connection.dialed) = (Phase::Leaving, true);
-            connection.outbox = Some(outbox);
-        }
     }
 
     pub(super) fn note_refusal(&mut self, lane: usize, peer: SocketAddr, refusal: &Refusal) {

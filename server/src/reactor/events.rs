@@ -122,6 +122,12 @@ impl Reactor {
                     connection.deaf |= connection.phase == Phase::Flushing;
                     self.lanes.enqueue(connection);
                 }
+                Alarm::Dials(index) => {
+                    if let Some(lane) = self.lanes.get_mut(index) {
+                        lane.dials.resting = false;
+                        self.lanes.schedule(index);
+                    }
+                }
                 Alarm::Listener(lane) => {
                     let listener = self.lanes.get_mut(lane).and_then(|lane| lane.listener.as_mut());
                     if let Some(listener) = listener.filter(|it| it.accepting == Accepting::Resting)

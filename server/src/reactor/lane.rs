@@ -10,7 +10,7 @@ use ahash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::connection::Connection;
-use crate::dialect::Dial;
+use super::dials::Dials;
 use crate::jobs::{Job, JobId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct Lane {
     pub ready: VecDeque<usize>,
     /// How many turns in a row the first of them has used up.
     pub streak: u32,
-    pub dials: VecDeque<Dial>,
+    pub dials: Dials,
     /// Set once the job has ended, and dropped with the lane to tell whoever ended it.
     pub ending: Option<Sender<()>>,
     in_rotation: bool,
@@ -66,7 +66,7 @@ impl Lanes {
                 members: HashSet::default(),
                 ready: VecDeque::new(),
                 streak: 0,
-                dials: VecDeque::new(),
+                dials: Dials::default(),
                 ending: None,
                 in_rotation: false,
             })
@@ -107,10 +107,10 @@ impl Lanes {
     /// Sends a lane with work left to the back of the rotation, and removes one that is empty.
     pub fn end_turn(&mut self, index: usize) {
         let lane = &mut self.lanes[index];
-        lane.in_rotation = !lane.ready.is_empty() || !lane.dials.is_empty();
+        lane.in_rotation = !lane.ready.is_empty() || lane.dials.can_start();
         if lane.in_rotation {
             self.rotation.push_back(index);
-        } else if lane.members.is_empty() && lane.listener.is_none() {
+        } else if lane.members.is_empty() && lane.dials.is_empty() && lane.listener.is_none() {
             self.by_job.remove(&self.lanes.remove(index).job.charter.id);
         }
     }

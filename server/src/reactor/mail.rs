@@ -65,6 +65,7 @@ impl Reactor {
         }
         let token = Token::from_bits(address.connection);
         if let Some(connection) = Self::find(&mut self.connections, token) {
+            connection.session.wake(address.tag);
             self.lanes.enqueue(connection);
         }
     }
@@ -72,7 +73,7 @@ impl Reactor {
     fn end_job(&mut self, job: JobId, done: Sender<()>) {
         let Some(lane) = self.lanes.find(job) else { return };
         self.lanes[lane].ending = Some(done);
-        self.lanes[lane].dials.clear();
+        self.lanes[lane].dials.cancel_queued();
         self.lanes.schedule(lane);
         let members: Vec<_> = self.lanes[lane].members.iter().copied().collect();
         for index in members {

@@ -7,12 +7,14 @@
 mod admission;
 mod buffers;
 mod connection;
+mod dials;
 mod driver;
 mod events;
 mod handle;
 mod lane;
 mod mail;
 mod mailbox;
+mod own_ports;
 mod pool;
 mod serve;
 mod socket;
@@ -35,6 +37,7 @@ use driver::Driver;
 use handle::{Handle, Message};
 use lane::Lanes;
 use mail::Order;
+use own_ports::OwnPorts;
 pub use pool::{DriverKind, Pool, Quiesced, probe_io_uring};
 pub use stats::{Durations, Stats};
 use token::Token;
@@ -46,6 +49,7 @@ struct Shared {
     handles: Vec<Handle>,
     limits: Limits,
     spread_after: usize,
+    own_ports: OwnPorts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +57,7 @@ enum Alarm {
     Connection(Token),
     /// By lane.
     Listener(usize),
+    Dials(usize),
 }
 
 /// Owned by one thread. It holds no driver, so that a poll can report into it.

@@ -14,7 +14,7 @@ use super::driver::{Driver, Epoll, Uring};
 use super::handle::{Handle, Message};
 use super::{Reactor, Shared, Stats, socket};
 use crate::jobs::{Host, Job, JobId};
-use crate::settings::Settings;
+use crate::settings::{Protocol, Settings};
 
 /// A turn takes milliseconds, so a reactor that does not answer in this time is wedged.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,8 +50,12 @@ impl Pool {
     /// Returns once every reactor has its driver.
     pub fn start(settings: &Settings, kind: DriverKind) -> io::Result<Self> {
         let handles = (0..settings.reactors).map(|_| Handle::new()).collect::<Result<_, _>>()?;
-        let shared =
-            Shared { handles, limits: settings.limits, spread_after: settings.spread_after };
+        let shared = Shared {
+            handles,
+            limits: settings.limits,
+            spread_after: settings.spread_after,
+            own_ports: Default::default(),
+        };
         let pool = Self {
             shared: Arc::new(shared),
             kind,
@@ -77,6 +81,11 @@ impl Pool {
 
     pub fn kind(&self) -> DriverKind {
         self.kind
+    }
+
+    /// Says that this server listens on `address`.
+    pub fn never_dial(&self, address: SocketAddr) {
+        self.shared.own_ports.insert(address);
     }
 
     /// Each reactor's counts, or `None` for one that is dead or wedged.
@@ -132,6 +141,11 @@ impl Host for Pool {
     }
 
     fn serve(&self, job: Arc<Job>, listener: OwnedFd) {
+        self.never_dial(job.charter.address);
+        if job.charter.options.protocol == Protocol::TorchNpu {
+            // Its clients spin on an orderly close. Inherited, this covers those yet to speak.
+            socket::reset_on_close(&listener);
+        }
         self.shared.handles[job.charter.home].post([Message::Listen(job, listener)]);
     }
 

@@ -152,7 +152,10 @@ impl Reactor {
                 Effect::Timer(at) => self.set_alarm(index, Some(at)),
                 // Done as soon as it is asked for, since the next step depends on it.
                 Effect::StartTls => {}
-                Effect::Dial(dial) => self.lanes[connection.lane].dials.push_back(dial),
+                Effect::Dial(dial) => {
+                    let lane = connection.lane;
+                    self.queue_dial(lane, dial);
+                }
             }
         }
         self.effects.socket = effects;
@@ -165,8 +168,9 @@ impl Reactor {
             if was_resting {
                 connection.sending = Sending::No;
             }
-            if was_resting && connection.dialed {
-                self.lanes[connection.lane].job.note_failed_dial(connection.peer, self.now);
+            let job = &self.lanes[connection.lane].job;
+            if was_resting && connection.dialed && !job.has_ended() {
+                job.note_failed_dial(connection.peer, self.now);
             }
             return connection.discard_output();
         }
@@ -215,7 +219,8 @@ impl Reactor {
         budget.spend(CLOSE_STEPS);
         self.set_alarm(index, None);
         driver.forget(token);
-        self.connections.remove(index);
+        let dialed = self.connections.remove(index).dialed;
+        self.lanes[lane].dials.under_way -= usize::from(dialed);
         self.lanes[lane].members.remove(&index);
         Visit::Closed
     }

@@ -46,6 +46,17 @@ pub fn dial(to: SocketAddr) -> io::Result<OwnedFd> {
     }
 }
 
+/// Whether `address` is one of this host's. It only looks up the route, and sends nothing.
+pub fn is_local(address: SocketAddr) -> bool {
+    let source = || {
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.connect(&address.into())?;
+        io::Result::Ok(socket.local_addr()?.as_socket().map(|source| source.ip()))
+    };
+    // In doubt it is, since the answer keeps the server from dialling itself.
+    address.ip().is_loopback() || source().map_or(true, |source| source == Some(address.ip()))
+}
+
 /// The peer's address, with an IPv4 peer of an IPv6 socket shown as IPv4.
 pub fn peer(socket: &OwnedFd) -> Option<SocketAddr> {
     let address = SockRef::from(socket).peer_addr().ok().or_else(|| peer_after_reset(socket))?;

@@ -49,9 +49,9 @@ impl Reactor {
     fn serve_lane(&mut self, driver: &mut impl Driver, lane: usize, budget: &mut Budget) {
         self.tend_listener(driver, lane);
         while !budget.is_spent() {
-            if let Some(dial) = self.lanes[lane].dials.pop_front() {
+            if self.lanes[lane].dials.can_start() {
                 budget.spend(DIAL_STEPS);
-                self.dial(lane, dial);
+                self.start_dial(lane);
             }
             let Some(&index) = self.lanes[lane].ready.front() else { break };
             let must_yield = self.lanes[lane].streak >= STREAK_MAX;
@@ -93,7 +93,10 @@ impl Reactor {
                 driver.stop_accepting(index);
                 listener.accepting = Accepting::Stopping;
             }
-            (Accepting::No | Accepting::Resting, true) => lane.listener = None,
+            (Accepting::No | Accepting::Resting, true) => {
+                self.shared.own_ports.remove(lane.job.charter.address);
+                lane.listener = None;
+            }
             (Accepting::Stopping, _) | (Accepting::Yes | Accepting::Resting, false) => {}
         }
     }

@@ -7,6 +7,7 @@
 #[macro_use]
 mod harness;
 
+mod bootstrap;
 mod closing;
 mod flow;
 mod leases;
@@ -15,5 +16,6 @@ mod process;
 mod refusals;
 mod tenants;
 mod tls;
+mod torch_npu;
 mod waits;
 mod xgboost;

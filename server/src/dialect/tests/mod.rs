@@ -1,6 +1,8 @@
 //! The dialects with no socket and a fake clock. `world` knows no protocol; each of the other
 //! modules tells stories in one.
 
+mod bootstrap;
 mod pytorch;
+mod torch_npu;
 mod world;
 mod xgboost;

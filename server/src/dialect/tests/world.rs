@@ -51,6 +51,13 @@ pub struct World {
     ready: VecDeque<Client>,
 }
 
+/// Bytes as a capture gives them, with white space anywhere.
+pub fn hex(text: &str) -> Vec<u8> {
+    let digits: String = text.split_whitespace().collect();
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    (0..digits.len()).step_by(2).map(byte).collect()
+}
+
 impl World {
     pub fn new() -> Self {
         Self::with_charter(|_| {})
@@ -177,6 +184,7 @@ impl World {
         for address in effects.wakes {
             let woken = Client(address.connection as usize);
             self[woken].wakes += 1;
+            self[woken].session.wake(address.tag);
             self.enqueue(woken);
         }
     }

@@ -42,6 +42,10 @@ pub fn write(diagnosis: &Diagnosis, job: &Job, incidents: &Incidents, now: Insta
     writer.missing_ranks();
     writer.refusals(incidents.refusals().unlisted);
     writer.partings(incidents.partings.unlisted);
+    for it in incidents.dropped.incidents.iter().take(EACH_KIND_MAX) {
+        let when = writer.ago(now - it.last);
+        writer.known(format!("{} was dropped {when} {}.", it.subject, it.detail));
+    }
     if let Some(first) = incidents.failed_dials.incidents.first() {
         let (hosts, when) = (incidents.failed_dials.incidents.len(), Occurrences::of(first, now));
         let (others, when) = (and_others(hosts - 1), writer.ago(when.last_seconds_ago));

@@ -18,6 +18,19 @@ impl Admin {
         Api { address: self.0, token }
     }
 
+    /// Creates a job on a server with no tokens, and returns its address.
+    #[track_caller]
+    pub fn lease(self, name: &str, options: serde_json::Value) -> SocketAddr {
+        super::port_of(&self.api(None).create(name, options))
+    }
+
+    /// `path` is a job's name, or a hold's path below it.
+    #[track_caller]
+    pub fn end(self, path: &str) {
+        let (path, body) = (format!("/v1/jobs/{path}"), serde_json::json!({}));
+        assert_eq!(self.api(None).call("DELETE", &path, body).0, 200);
+    }
+
     /// `series` is spelled as `/metrics` spells it, labels included.
     #[track_caller]
     pub fn metric(self, series: &str) -> u64 {

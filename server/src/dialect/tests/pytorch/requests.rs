@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::super::world::hex;
 use super::{CANCELED, NOTHING, RELEASED, World, blob, number, request};
 use crate::jobs::Reason;
 
@@ -14,12 +15,6 @@ const CAPTURED: [(&str, &str); 6] = [
     ("06 0100000000000000 0200000000000000 2f61", "00"),
     ("03 0200000000000000 2f61", "0100000000000000 31"),
 ];
-
-fn hex(text: &str) -> Vec<u8> {
-    let digits = text.replace(' ', "");
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    (0..digits.len()).step_by(2).map(byte).collect()
-}
 
 #[test]
 fn a_captured_session_gets_the_stock_replies_wherever_it_is_split() {

@@ -1,0 +1,108 @@
+//! Connections that the server opens, each to deliver one message to a rank.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::connection::Phase;
+use super::handle::Admitted;
+use super::{Alarm, Reactor, socket};
+use crate::dialect::Dial;
+use crate::jobs::Refusal;
+use crate::store::{Charge, Resource};
+
+/// Dials under way for one job on one reactor, so that hosts that do not answer cannot use up the
+/// server's descriptors. The rest wait in line.
+const UNDER_WAY_MAX: usize = 64;
+/// A job with no connection to spare tries again this often, since its check-ins are brief.
+const REST: Duration = Duration::from_millis(20);
+/// How long a dial waits for a connection to spare.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A lane's dials.
+#[derive(Default)]
+pub struct Dials {
+    line: VecDeque<Queued>,
+    pub under_way: usize,
+    /// Until an alarm.
+    pub resting: bool,
+}
+
+struct Queued {
+    dial: Dial,
+    since: Instant,
+    _bytes: Charge,
+}
+
+impl Dials {
+    pub fn is_empty(&self) -> bool {
+        self.line.is_empty()
+    }
+
+    pub fn can_start(&self) -> bool {
+        !self.is_empty() && !self.resting && self.under_way < UNDER_WAY_MAX
+    }
+
+    pub fn cancel_queued(&mut self) {
+        self.line = VecDeque::new();
+    }
+
+    fn pop(&mut self) -> Option<Queued> {
+        let first = self.line.pop_front();
+        if self.is_empty() {
+            self.line.shrink_to(UNDER_WAY_MAX);
+        }
+        first
+    }
+}
+
+impl Reactor {
+    pub(super) fn queue_dial(&mut self, lane: usize, dial: Dial) {
+        // Twice its slot, because the line grows by doubling.
+        let bytes = 2 * size_of::<Queued>() + dial.message.capacity();
+        match self.lanes[lane].job.account.charge(Resource::Bytes, bytes) {
+            Ok(_bytes) => {
+                self.lanes[lane].dials.line.push_back(Queued { dial, since: self.now, _bytes });
+            }
+            Err(over) => self.give_up(lane, &dial, &over.into()),
+        }
+    }
+
+    /// Starts the first in line. Its connection has nothing left to do but send and close.
+    pub(super) fn start_dial(&mut self, index: usize) {
+        let lane = &mut self.lanes[index];
+        // A rank fails on a connection that brings nothing, so none is opened in vain.
+        let Some(queued) = lane.dials.pop().filter(|_| !lane.job.has_ended()) else { return };
+        let place = match lane.job.account.charge(Resource::Connections, 1) {
+            Ok(place) => place,
+            Err(_) if self.now < queued.since + PATIENCE => {
+                lane.dials.line.push_front(queued);
+                lane.dials.resting = true;
+                self.alarms.insert((self.now + REST, Alarm::Dials(index)));
+                return;
+            }
+            Err(over) => return self.give_up(index, &queued.dial, &over.into()),
+        };
+        let to = queued.dial.to;
+        if self.shared.own_ports.contains(to) {
+            let cause = format!("a rank claims to listen at {to}, which is this server's own port");
+            return self.note_refusal(index, to, &Refusal::DialBack(cause));
+        }
+        let Ok(socket) = socket::dial(to) else { return lane.job.note_failed_dial(to, self.now) };
+
+        let mut outbox = self.spares.outbox();
+        outbox.put(&queued.dial.message);
+        match self.adopt(index, Admitted { socket, peer: to, place }) {
+            Some(connection) => {
+                (connection.phase, connection.dialed) = (Phase::Leaving, true);
+                connection.outbox = Some(outbox);
+                self.lanes[index].dials.under_way += 1;
+            }
+            None => self.lanes[index].job.note_failed_dial(to, self.now),
+        }
+    }
+
+    fn give_up(&mut self, lane: usize, dial: &Dial, refusal: &Refusal) {
+        self.note_refusal(lane, dial.to, refusal);
+        self.lanes[lane].job.note_failed_dial(dial.to, self.now);
+    }
+}
