@@ -26,6 +26,8 @@ pub struct TlsError {
 pub struct Credentials {
     /// Asks for no certificate: the admin address goes by tokens.
     pub admin: Option<Arc<ServerConfig>>,
+    /// Nor does this: relays show their job's credential.
+    pub relays: Option<Arc<ServerConfig>>,
     /// By tenant. Each trusts that tenant's authority and no other.
     pub tenants: BTreeMap<String, Arc<ServerConfig>>,
 }
@@ -33,14 +35,16 @@ pub struct Credentials {
 impl Credentials {
     pub fn load(settings: &Settings) -> Result<Self, TlsError> {
         let Some(files) = &settings.tls else { return Ok(Self::default()) };
-        let admin = Some(server_config(files, WebPkiClientVerifier::no_client_auth())?);
+        let admin = server_config(files, WebPkiClientVerifier::no_client_auth())?;
+        let mut relays = ServerConfig::clone(&admin);
+        relays.alpn_protocols = vec![muster_wire::relay::ALPN.into()];
         let mut tenants = BTreeMap::new();
         for tenant in &settings.tenants {
             if let Some(authority) = &tenant.client_ca {
                 tenants.insert(tenant.name.clone(), server_config(files, verifier(authority)?)?);
             }
         }
-        Ok(Self { admin, tenants })
+        Ok(Self { admin: Some(admin), relays: Some(relays.into()), tenants })
     }
 }
 

@@ -6,7 +6,7 @@ use hyper::body::Bytes;
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::State;
 use super::reply::Reply;
@@ -71,6 +71,9 @@ pub fn handle(
             let (job, diagnosis) = jobs.diagnose(target(name))?;
             Reply::json(StatusCode::OK, &Why { job: dialable(job), diagnosis })
         }
+        (&Method::GET, ["jobs", name, "credential"]) => {
+            Reply::json(StatusCode::OK, &json!({ "credential": jobs.credential(target(name))? }))
+        }
         (&Method::PUT, ["jobs", name, "holds", hold]) => {
             let mut fields = fields(request)?;
             fields.insert("id".into(), (*hold).into());
@@ -79,12 +82,13 @@ pub fn handle(
         (&Method::DELETE, ["jobs", name, "holds", hold]) => {
             found(jobs.release(target(name), hold)?)
         }
-        (method, ["jobs"] | ["jobs", _] | ["jobs", _, "why"] | ["jobs", _, "holds", _]) => {
-            Reply::error(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("this path does not take {method}"),
-            )
-        }
+        (
+            method,
+            ["jobs"] | ["jobs", _] | ["jobs", _, "why" | "credential"] | ["jobs", _, "holds", _],
+        ) => Reply::error(
+            StatusCode::METHOD_NOT_ALLOWED,
+            format!("this path does not take {method}"),
+        ),
         _ => Reply::error(StatusCode::NOT_FOUND, "there is no such path"),
     })
 }

@@ -190,12 +190,10 @@ impl StoreClient {
         departure.map(|departure| self.depart(departure, true, cx)).is_some()
     }
 
-    /// Ends a wait whose client has gone.
-    pub fn abandon(&mut self, wait: Wait, cx: &mut Context<'_>) {
+    /// Ends a wait whose client has gone. Returns false if the release came first.
+    pub fn abandon(&mut self, wait: Wait, cx: &mut Context<'_>) -> bool {
         cx.effects.parked.push(cx.now - wait.parked_at());
-        if let Some(departure) = wait.abandon() {
-            self.depart(departure, false, cx);
-        }
+        wait.abandon().map(|departure| self.depart(departure, false, cx)).is_some()
     }
 
     fn depart(&mut self, departure: Departure, timed_out: bool, cx: &Context<'_>) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use muster_wire::Limits;
 
 use super::{Budget, Outbox};
-use crate::jobs::Job;
+use crate::jobs::{Job, Refusal};
 use crate::store::{Address, Satisfied, Wakes};
 
 pub struct Context<'a> {
@@ -16,11 +16,19 @@ pub struct Context<'a> {
     /// This connection, with a tag of 0.
     pub address: Address,
     pub peer: SocketAddr,
-    /// The input came through TLS, from a holder of one of the tenant's certificates.
-    pub is_secure: bool,
+    pub privacy: Privacy,
     pub outbox: &'a mut Outbox,
     pub budget: &'a mut Budget,
     pub effects: &'a mut Effects,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Privacy {
+    Plaintext,
+    /// TLS with no certificate from the client, as a relay's link is.
+    Encrypted,
+    /// TLS with one of the tenant's certificates.
+    Certified,
 }
 
 impl Context<'_> {
@@ -51,7 +59,11 @@ pub enum Effect {
     Timer(Instant),
     Dial(Dial),
     /// The input so far, and all that follows, is TLS. Step the session with what is inside it.
-    StartTls,
+    StartTls {
+        for_relay: bool,
+    },
+    /// Count and log a refusal that closes no connection here: that of a rank behind a relay.
+    Report(Refusal),
 }
 
 /// A connection to open, write to once, and close.
@@ -94,6 +106,7 @@ labels! {
         QueueLen => "queue_len",
         ListKeys => "list_keys",
         Barrier => "barrier",
+        Relay => "relay",
         TrackerStart => "tracker_start",
         TrackerPrint => "tracker_print",
         TrackerError => "tracker_error",

@@ -4,6 +4,7 @@
 use std::ops::RangeInclusive;
 
 use muster_wire::pytorch::{MAGIC, Opcode};
+use muster_wire::relay;
 
 use crate::settings::Protocol;
 
@@ -15,6 +16,7 @@ pub enum Opening {
     TorchNpu,
     XgBoost,
     Bootstrap,
+    Relay,
     Tls,
     Http,
     Unknown,
@@ -42,8 +44,9 @@ enum Fit {
 type Test = fn(&[u8]) -> Fit;
 
 /// The most distinctive first: a match counts once everything above it has been ruled out.
-const TESTS: [(Opening, Test); 8] = [
+const TESTS: [(Opening, Test); 9] = [
     (Opening::PyTorch, pytorch),
+    (Opening::Relay, |first| bytes_at(first, 0, &relay::MAGIC)),
     (Opening::Http, http),
     (Opening::Paddle, paddle),
     (Opening::XgBoost, xgboost),
@@ -79,7 +82,9 @@ fn allows(pin: Protocol, opening: Opening) -> bool {
         Protocol::XgBoost => Opening::XgBoost,
         Protocol::Bootstrap => Opening::Bootstrap,
     };
+    let is_relayed = matches!(pinned, Opening::PyTorch | Opening::OldPyTorch);
     [pinned, Opening::Tls, Opening::Http].contains(&opening)
+        || (is_relayed && opening == Opening::Relay)
 }
 
 /// Whether the bytes from `offset` on are `expected`.

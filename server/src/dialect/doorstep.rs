@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use muster_wire::relay::Hello;
+
 use super::detect::{Detection, Opening, detect};
-use super::{Context, Effect, tls};
+use super::{Context, Effect, relay, tls};
 use crate::jobs::Refusal;
 
 /// How long ambiguous first bytes wait for more. It is longer than a delayed acknowledgement and a
 /// retransmission, which are what split a client's first request.
 const AMBIGUITY_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long a stranger may take up a place in a job that requires a certificate. Elsewhere a silent
+/// How long a stranger may take up a place in a job that requires a certificate or a relay. Elsewhere a silent
 /// connection stays for ever, as old PyTorch clients need.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -40,16 +42,31 @@ impl Doorstep {
             Some(Opening::Http) => return Err(Refusal::Http),
             Some(Opening::Unknown) => return Err(Refusal::UnknownProtocol),
             Some(Opening::Tls) => tls::answer_hello(first, cx)?,
-            Some(opening) => return tls::require(opening, cx).map(|()| Some(opening)),
+            // A relay is a stranger until its credential has come.
+            Some(Opening::Relay) if Hello::decode(first) == Ok(None) => {}
+            Some(opening) => return admit(opening, cx).map(|()| Some(opening)),
             None => {}
         }
-        if cx.job.requires_tls() {
+        if cx.job.requires_tls() || cx.job.charter.options.relay_only {
             let deadline = *self.arrived.get_or_insert(cx.now) + HANDSHAKE_TIMEOUT;
             if cx.now >= deadline {
-                return Err(Refusal::Tls("it did not finish its handshake in time".into()));
+                return Err(Refusal::Credential("it did not finish its handshake in time"));
             }
             cx.effects.socket.push(Effect::Timer(deadline));
         }
         Ok(None)
     }
+}
+
+fn admit(opening: Opening, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    let verdict = match cx.job.charter.options.relay_only && opening != Opening::Relay {
+        true => Err(Refusal::Credential("the job accepts only its relays")),
+        false => tls::require(opening, cx),
+    };
+    match (&verdict, opening) {
+        (Err(refusal), Opening::Relay) => relay::say_goodbye(refusal, cx),
+        (Err(_), Opening::TorchNpu) => cx.effects.socket.push(Effect::ResetOnClose),
+        _ => {}
+    }
+    verdict
 }

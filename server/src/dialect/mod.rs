@@ -9,6 +9,7 @@ mod detect;
 mod doorstep;
 mod outbox;
 mod pytorch;
+mod relay;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -17,11 +18,12 @@ mod xgboost;
 
 pub use budget::Budget;
 use client::Progress;
-pub use context::{Context, Dial, Effect, Effects, Operation, Step};
+pub use context::{Context, Dial, Effect, Effects, Operation, Privacy, Step};
 use detect::Opening;
 use doorstep::Doorstep;
 pub use outbox::Outbox;
 use pytorch::PyTorch;
+use relay::Relay;
 use torch_npu::TorchNpu;
 use xgboost::XgBoost;
 
@@ -40,6 +42,7 @@ enum State {
     TorchNpu(TorchNpu),
     /// Until its check-in is whole.
     Bootstrap,
+    Relay(Box<Relay>),
     Gone,
 }
 
@@ -59,6 +62,7 @@ impl Session {
                 self.0 = State::speaking(opening)?;
                 match self.0 {
                     State::Bootstrap => cx.job.client_called(),
+                    State::Relay(_) => {}
                     _ => cx.job.client_arrived(),
                 }
                 self.step(input, cx)
@@ -71,6 +75,7 @@ impl Session {
                     self.0 = State::Gone;
                 }
             }),
+            State::Relay(session) => session.step(input, cx),
             State::Gone => Ok(Step::Idle),
         }
     }
@@ -78,8 +83,10 @@ impl Session {
     /// Says which wait a wake-up is for, so that a session with many need not search.
     #[inline]
     pub fn wake(&mut self, tag: u32) {
-        if let State::TorchNpu(session) = &mut self.0 {
-            session.wake(tag);
+        match &mut self.0 {
+            State::TorchNpu(session) => session.wake(tag),
+            State::Relay(session) => session.wake(tag),
+            _ => {}
         }
     }
 
@@ -91,6 +98,7 @@ impl Session {
             State::PyTorch(session) => session.leave(cx),
             State::XgBoost(session) => session.leave(cx),
             State::TorchNpu(session) => session.leave(cx),
+            State::Relay(session) => session.leave(cx),
             State::Bootstrap => Progress::Done(()),
         };
         if let Progress::Paused = progress {
@@ -100,7 +108,7 @@ impl Session {
         if let Some(parting) = parting {
             cx.job.incidents().partings.record((cx.peer.ip(), parting), (), cx.now);
         }
-        if !matches!(state, State::Bootstrap) {
+        if !matches!(state, State::Bootstrap | State::Relay(_)) {
             cx.job.client_left(cx.now);
         }
         true
@@ -114,6 +122,7 @@ impl State {
             Opening::XgBoost => Ok(Self::XgBoost(XgBoost::default())),
             Opening::TorchNpu => Ok(Self::TorchNpu(TorchNpu::default())),
             Opening::Bootstrap => Ok(Self::Bootstrap),
+            Opening::Relay => Ok(Self::Relay(Box::default())),
             _ => Err(Refusal::UnknownProtocol),
         }
     }

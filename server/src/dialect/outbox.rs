@@ -57,6 +57,12 @@ impl Outbox {
         self.unsent += value.len();
     }
 
+    /// Undoes the last [`Outbox::put`], which was of this many bytes.
+    pub fn take_back(&mut self, bytes: usize) {
+        self.bytes.truncate(self.bytes.len() - bytes);
+        self.unsent -= bytes;
+    }
+
     pub fn unsent(&self) -> usize {
         self.unsent
     }

@@ -71,10 +71,9 @@ impl PyTorch {
         cx: &mut Context<'_>,
     ) -> Result<Progress<Operation>, Refusal> {
         let Self { validated, client, waits, .. } = self;
-        let starts_a_launch = matches!(request, Request::Add { key: STARTUP_KEY, delta: 1 });
         macro_rules! client {
             () => {
-                client.get_or_insert_with(|| StoreClient::open(cx, starts_a_launch))
+                client.get_or_insert_with(|| StoreClient::open(cx, starts_a_launch(&request)))
             };
         }
 
@@ -87,87 +86,6 @@ impl PyTorch {
             Request::Ping { nonce } => {
                 cx.outbox.put(&nonce);
                 Operation::Ping
-            }
-            Request::Set { key, value } => {
-                let satisfied = client!().store.set(key, value)?;
-                cx.wake(satisfied);
-                Operation::Set
-            }
-            Request::Append { key, value } => {
-                let satisfied = client!().store.append(key, value, cx.limits.value_bytes_max)?;
-                cx.wake(satisfied);
-                Operation::Append
-            }
-            Request::MultiSet { pairs } => {
-                finished!(client!().set_all(pairs, cx)?);
-                Operation::MultiSet
-            }
-            Request::CompareSet { key, expected, desired } => {
-                match client!().store.compare_set(key, expected, desired)? {
-                    Swap::Stored(value, satisfied) => {
-                        cx.outbox.put_value(&value);
-                        cx.wake(satisfied);
-                    }
-                    Swap::Differs(current) => cx.outbox.put_value(&current),
-                    // Odd, but clients and PyTorch's own tests count on it.
-                    Swap::Absent => cx.outbox.put_blob(expected),
-                }
-                Operation::CompareSet
-            }
-            Request::Add { key, delta } => {
-                let (total, satisfied) = client!().store.add(key, delta)?;
-                cx.outbox.put(&total.to_le_bytes());
-                cx.wake(satisfied);
-                Operation::Add
-            }
-            Request::Get { key } => {
-                reply_with_value(&client!().store, key, cx);
-                Operation::Get
-            }
-            Request::MultiGet { keys } => {
-                finished!(client!().read_each(keys, cx, |store, key, cx| {
-                    reply_with_value(store, key, cx);
-                    ControlFlow::Continue(())
-                }));
-                Operation::MultiGet
-            }
-            Request::Check { keys } => {
-                let ready = finished!(client!().check(keys, cx));
-                cx.outbox.put(&[if ready { READY } else { NOT_READY }]);
-                Operation::Check
-            }
-            Request::NumKeys => {
-                let count = client!().store.value_count();
-                cx.outbox.put_u64(count as u64);
-                Operation::NumKeys
-            }
-            Request::ListKeys => {
-                finished!(client!().list_keys(cx));
-                Operation::ListKeys
-            }
-            Request::DeleteKey { key } => {
-                let removed = client!().store.delete(key);
-                cx.outbox.put_u64(removed.into());
-                Operation::DeleteKey
-            }
-            Request::QueuePush { key, value } => {
-                client!().store.push(key, value, &mut cx.effects.wakes)?;
-                Operation::QueuePush
-            }
-            Request::QueuePop { key } => {
-                match client!().store.pop(key) {
-                    Some((item, length_before)) => {
-                        cx.outbox.put_u64(length_before as u64);
-                        cx.outbox.put_value(&item);
-                    }
-                    None => cx.outbox.put_u64(0),
-                }
-                Operation::QueuePop
-            }
-            Request::QueueLen { key } => {
-                let length = client!().store.queue_len(key);
-                cx.outbox.put_u64(length as u64);
-                Operation::QueueLen
             }
             Request::Wait { keys } => {
                 let since = waits.begin(keys, cx)?;
@@ -190,8 +108,116 @@ impl PyTorch {
                 waits.cancel(client!(), cx);
                 Operation::CancelWait
             }
+            request => finished!(serve_at_once(request, client!(), cx)?),
         }))
     }
+}
+
+pub fn starts_a_launch(request: &Request<'_>) -> bool {
+    matches!(request, Request::Add { key: STARTUP_KEY, delta: 1 })
+}
+
+/// Serves a request that never parks. If it is refused, no reply has been written.
+#[inline]
+pub fn serve_at_once(
+    request: Request<'_>,
+    client: &mut StoreClient,
+    cx: &mut Context<'_>,
+) -> Result<Progress<Operation>, Refusal> {
+    Ok(Progress::Done(match request {
+        Request::Set { key, value } => {
+            let satisfied = client.store.set(key, value)?;
+            cx.wake(satisfied);
+            Operation::Set
+        }
+        Request::Append { key, value } => {
+            let satisfied = client.store.append(key, value, cx.limits.value_bytes_max)?;
+            cx.wake(satisfied);
+            Operation::Append
+        }
+        Request::MultiSet { pairs } => {
+            finished!(client.set_all(pairs, cx)?);
+            Operation::MultiSet
+        }
+        Request::CompareSet { key, expected, desired } => {
+            match client.store.compare_set(key, expected, desired)? {
+                Swap::Stored(value, satisfied) => {
+                    cx.outbox.put_value(&value);
+                    cx.wake(satisfied);
+                }
+                Swap::Differs(current) => cx.outbox.put_value(&current),
+                // Odd, but clients and PyTorch's own tests count on it.
+                Swap::Absent => cx.outbox.put_blob(expected),
+            }
+            Operation::CompareSet
+        }
+        Request::Add { key, delta } => {
+            let (total, satisfied) = client.store.add(key, delta)?;
+            cx.outbox.put(&total.to_le_bytes());
+            cx.wake(satisfied);
+            Operation::Add
+        }
+        Request::Get { key } => {
+            reply_with_value(&client.store, key, cx);
+            Operation::Get
+        }
+        Request::MultiGet { keys } => {
+            finished!(client.read_each(keys, cx, |store, key, cx| {
+                reply_with_value(store, key, cx);
+                ControlFlow::Continue(())
+            }));
+            Operation::MultiGet
+        }
+        Request::Check { keys } => {
+            let ready = finished!(client.check(keys, cx));
+            cx.outbox.put(&[if ready { READY } else { NOT_READY }]);
+            Operation::Check
+        }
+        Request::NumKeys => {
+            let count = client.store.value_count();
+            cx.outbox.put_u64(count as u64);
+            Operation::NumKeys
+        }
+        Request::ListKeys => {
+            finished!(client.list_keys(cx));
+            Operation::ListKeys
+        }
+        Request::DeleteKey { key } => {
+            let removed = client.store.delete(key);
+            cx.outbox.put_u64(removed.into());
+            Operation::DeleteKey
+        }
+        Request::QueuePush { key, value } => {
+            client.store.push(key, value, &mut cx.effects.wakes)?;
+            Operation::QueuePush
+        }
+        Request::QueuePop { key } => {
+            match client.store.pop(key) {
+                Some((item, length_before)) => {
+                    cx.outbox.put_u64(length_before as u64);
+                    cx.outbox.put_value(&item);
+                }
+                None => cx.outbox.put_u64(0),
+            }
+            Operation::QueuePop
+        }
+        Request::QueueLen { key } => {
+            let length = client.store.queue_len(key);
+            cx.outbox.put_u64(length as u64);
+            Operation::QueueLen
+        }
+
+        Request::Ping { nonce } => {
+            cx.outbox.put(&nonce);
+            Operation::Ping
+        }
+        Request::Validate
+        | Request::Wait { .. }
+        | Request::Barrier { .. }
+        | Request::CancelWait => {
+            return Err(Refusal::Misuse("that request needs a connection of its own"));
+        }
+    }))
 }
 
 /// A key with no value reads as an empty one.

@@ -1,7 +1,9 @@
 //! Deciding whether a connection may speak TLS, and whether it must. The reactor does the rest.
 
+use muster_wire::relay;
+
 use super::detect::Opening;
-use super::{Context, Effect};
+use super::{Context, Effect, Privacy};
 use crate::jobs::Refusal;
 
 /// A fatal `protocol_version` alert. It makes a TLS client fail at once instead of retrying.
@@ -16,38 +18,43 @@ const RECORD_HEADER_BYTES: usize = 5;
 pub fn answer_hello(first: &[u8], cx: &mut Context<'_>) -> Result<(), Refusal> {
     let Some(&[.., high, low]) = first.first_chunk::<RECORD_HEADER_BYTES>() else { return Ok(()) };
     let length = RECORD_HEADER_BYTES + usize::from(u16::from_be_bytes([high, low]));
-    let cause = match first.get(..length) {
-        _ if cx.is_secure => "it offered TLS inside TLS",
-        Some(hello)
-            if hello
-                .windows(PRE_SHARED_KEY_IDENTITY.len())
-                .any(|it| it == PRE_SHARED_KEY_IDENTITY) =>
-        {
-            "it offered a pre-shared key, and only certificates are accepted; unset \
-             TORCH_TCPSTORE_TLS_PSK and TORCH_TCPSTORE_TLS_PSK_FILE"
-        }
-        _ if cx.job.tenant.tls().is_none() => {
-            "it offered TLS, and the job's tenant has no client_ca"
-        }
-        Some(_) => {
-            cx.effects.socket.push(Effect::StartTls);
-            return Ok(());
-        }
-        None => return Ok(()),
+    let hello = first.get(..length);
+    let mentions =
+        |text: &[u8]| hello.is_some_and(|it| it.windows(text.len()).any(|it| it == text));
+    // A stranger who claims to be a relay gains only the chance to show the job's credential.
+    let for_relay = mentions(relay::ALPN);
+    let tls = cx.job.tenant.tls();
+    let cause = if cx.privacy != Privacy::Plaintext {
+        "it offered TLS inside TLS"
+    } else if mentions(PRE_SHARED_KEY_IDENTITY) {
+        "it offered a pre-shared key, and only certificates are accepted; unset \
+         TORCH_TCPSTORE_TLS_PSK and TORCH_TCPSTORE_TLS_PSK_FILE"
+    } else if tls.for_relays.is_none() {
+        "it offered TLS, and the server has no tls_cert"
+    } else if hello.is_none() {
+        return Ok(());
+    } else if !for_relay && tls.for_ranks.is_none() {
+        "it offered TLS, and the job's tenant has no client_ca"
+    } else {
+        cx.effects.socket.push(Effect::StartTls { for_relay });
+        return Ok(());
     };
     cx.outbox.put(&ALERT);
     Err(Refusal::Tls(cause.into()))
 }
 
-/// Refuses plaintext on a job that requires TLS.
+/// Refuses a connection that is less private than its job requires.
 pub fn require(opening: Opening, cx: &mut Context<'_>) -> Result<(), Refusal> {
-    if cx.is_secure || !cx.job.requires_tls() {
+    let is_enough = match cx.privacy {
+        Privacy::Certified => true,
+        Privacy::Encrypted => opening == Opening::Relay,
+        Privacy::Plaintext => false,
+    };
+    if is_enough || !cx.job.requires_tls() {
         return Ok(());
     }
-    match opening {
-        Opening::PyTorch => cx.outbox.put(&PYTORCH_TLS_REQUIRED),
-        Opening::TorchNpu => cx.effects.socket.push(Effect::ResetOnClose),
-        _ => {}
+    if opening == Opening::PyTorch {
+        cx.outbox.put(&PYTORCH_TLS_REQUIRED);
     }
-    Err(Refusal::Tls("it spoke plaintext to a job that requires a certificate".into()))
+    Err(Refusal::Tls("it showed no certificate to a job that requires TLS".into()))
 }

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::communicators::Communicators;
 use super::incidents::Incidents;
+use super::nodes::Nodes;
 use super::tracker::Tracker;
 use super::{Gathering, Refusal, Tenant};
 use crate::settings::JobOptions;
@@ -45,6 +46,9 @@ pub struct Job {
     /// Locked after `presence`, if both are.
     pub(super) communicators: Mutex<Communicators>,
     incidents: Mutex<Incidents>,
+    nodes: Mutex<Nodes>,
+    /// What its relays must show.
+    secret: u128,
     tracker: Mutex<Tracker>,
 }
 
@@ -90,6 +94,8 @@ impl Job {
             presence: Mutex::new(presence),
             communicators: Mutex::default(),
             incidents: Mutex::default(),
+            nodes: Mutex::default(),
+            secret: secret(),
             tracker: Mutex::default(),
         }
     }
@@ -173,6 +179,11 @@ impl Job {
         self.presence.lock().store.clone()
     }
 
+    /// How many clients are connected, directly or through relays.
+    pub fn clients(&self) -> u64 {
+        self.presence.lock().clients as u64
+    }
+
     /// How many clients have ever connected.
     pub fn clients_ever(&self) -> u64 {
         self.presence.lock().clients_ever
@@ -223,6 +234,7 @@ impl Job {
         self.communicators.lock().drop_old(|last_check_in| last_check_in <= vacated, vacated);
         (presence.used, presence.reset_armed) = (false, false);
         *self.incidents() = Incidents::default();
+        self.nodes().forget_departures();
     }
 
     /// The meetings that are under way, of every dialect that holds any.
@@ -234,6 +246,14 @@ impl Job {
 
     pub fn tracker(&self) -> MutexGuard<'_, Tracker> {
         self.tracker.lock()
+    }
+
+    pub fn nodes(&self) -> MutexGuard<'_, Nodes> {
+        self.nodes.lock()
+    }
+
+    pub fn credential(&self) -> String {
+        format!("{:032x}", self.secret)
     }
 
     pub fn incidents(&self) -> MutexGuard<'_, Incidents> {
@@ -256,4 +276,10 @@ impl Job {
     pub fn has_ended(&self) -> bool {
         self.ended.load(SeqCst)
     }
+}
+
+fn secret() -> u128 {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("Linux has had getrandom since 3.17");
+    u128::from_ne_bytes(bytes)
 }

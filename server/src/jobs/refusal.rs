@@ -13,6 +13,8 @@ pub enum Refusal {
     Http,
     #[error("{0}")]
     Tls(String),
+    #[error("{0}")]
+    Credential(&'static str),
     #[error("its address is outside the job's networks")]
     Network,
     #[error(
@@ -46,6 +48,7 @@ labels! {
         UnknownProtocol => "unknown_protocol",
         Http => "http",
         Tls => "tls",
+        Credential => "credential",
         Network => "network",
         NoRanks => "no_ranks",
         Malformed => "malformed",
@@ -66,6 +69,7 @@ impl Refusal {
             Self::UnknownProtocol => Reason::UnknownProtocol,
             Self::Http => Reason::Http,
             Self::Tls(_) => Reason::Tls,
+            Self::Credential(_) => Reason::Credential,
             Self::Network => Reason::Network,
             Self::NoRanks => Reason::NoRanks,
             Self::Decode(DecodeError::TooLarge { .. })

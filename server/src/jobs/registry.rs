@@ -149,6 +149,10 @@ impl<H: Host> Registry<H> {
         self.with_lease(target, |lease, _| Ok(lease.summary()))
     }
 
+    pub fn credential(&self, target: Target<'_>) -> Result<String, JobError> {
+        self.with_lease(target, |lease, _| Ok(lease.job.credential()))
+    }
+
     pub fn end(&self, target: Target<'_>) -> Result<Summary, JobError> {
         self.sit(|sitting| {
             let place = sitting.roll.find(target)?;
@@ -389,7 +393,7 @@ fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
 
 /// Decides `tls` where it was left open.
 fn settle_tls(options: &JobOptions, tenant: &Tenant) -> Result<JobOptions, JobError> {
-    let has_authority = tenant.tls().is_some();
+    let has_authority = tenant.tls().for_ranks.is_some();
     if options.tls == Some(true) && !has_authority {
         let tenant = &tenant.name;
         return Err(JobError::Invalid(format!("tls needs a client_ca for the tenant {tenant}")));

@@ -16,7 +16,16 @@ pub const DEFAULT_TENANT: &str = "default";
 pub struct Tenant {
     pub name: String,
     pub account: Arc<Account>,
-    tls: RwLock<Option<Arc<ServerConfig>>>,
+    tls: RwLock<TlsOffer>,
+}
+
+/// The kinds of TLS that a tenant's jobs can serve.
+#[derive(Clone, Default)]
+pub struct TlsOffer {
+    /// Accepts the certificates of the tenant's authority, if it has one.
+    pub for_ranks: Option<Arc<ServerConfig>>,
+    /// Asks for no certificate. Present if the server has one of its own.
+    pub for_relays: Option<Arc<ServerConfig>>,
 }
 
 impl Tenant {
@@ -25,8 +34,7 @@ impl Tenant {
         Arc::new(Self { name: name.into(), account, tls: RwLock::default() })
     }
 
-    /// What accepts this tenant's certificates, if it has an authority.
-    pub fn tls(&self) -> Option<Arc<ServerConfig>> {
+    pub fn tls(&self) -> TlsOffer {
         self.tls.read().clone()
     }
 
@@ -90,7 +98,8 @@ impl Tenants {
         }
         by_name.retain(|name, tenant| name == DEFAULT_TENANT || Arc::strong_count(tenant) > 1);
         for (name, tenant) in by_name {
-            *tenant.tls.write() = credentials.tenants.get(name).cloned();
+            let for_ranks = credentials.tenants.get(name).cloned();
+            *tenant.tls.write() = TlsOffer { for_ranks, for_relays: credentials.relays.clone() };
         }
     }
 

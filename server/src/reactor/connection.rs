@@ -30,6 +30,9 @@ pub enum Phase {
     Leaving,
     /// Sending what it had been promised.
     Flushing,
+    /// Giving the peer a moment to read that. Closing under its next write would cause a reset,
+    /// and it would see only the reset.
+    Draining,
     /// Waiting for the kernel to finish with its descriptor and buffers.
     Closing,
 }
@@ -77,6 +80,10 @@ pub struct Connection {
     pub alarm: Option<Instant>,
     /// We opened it, to deliver one message.
     pub dialed: bool,
+    /// Its peer must never see an end of stream.
+    pub resets: bool,
+    /// We are closing it with last words that the peer should get.
+    pub drains: bool,
     pub parting: Option<Parting>,
 
     pub inbox: Inbox,
@@ -112,6 +119,8 @@ impl Connection {
             queued: false,
             alarm: None,
             dialed: false,
+            resets: false,
+            drains: false,
             parting: None,
             inbox: Inbox::default(),
             receiving: Receiving::No,

@@ -44,7 +44,8 @@ impl Events for Reactor {
         self.stats.bytes_received += bytes.len() as u64;
         let connection = &mut self.connections[token.index()];
         if !connection.takes_input() {
-            return Flow::Enough;
+            // Reading on is how a connection that is draining sees its peer close.
+            return if connection.drains { Flow::More } else { Flow::Enough };
         }
         connection.note_arrival(self.now);
         self.lanes.enqueue(connection);
@@ -75,7 +76,8 @@ impl Events for Reactor {
             ReceiveEnd::Failed(error) => Some(error),
         };
         // After a plain end of stream the peer may still be reading.
-        connection.deaf |= error.is_some();
+        connection.deaf |= error.is_some() || connection.phase == Phase::Draining;
+        connection.drains = false;
         if connection.takes_input() {
             connection.note_parting(error.as_ref());
             connection.input_end = Some(InputEnd::Parted);
@@ -119,7 +121,7 @@ impl Reactor {
                 Alarm::Connection(token) => {
                     let connection = &mut self.connections[token.index()];
                     connection.alarm = None;
-                    connection.deaf |= connection.phase == Phase::Flushing;
+                    connection.deaf |= connection.phase >= Phase::Flushing;
                     self.lanes.enqueue(connection);
                 }
                 Alarm::Dials(index) => {

@@ -7,7 +7,7 @@ use super::connection::{Connection, InputEnd, Phase, Receiving, Sending};
 use super::driver::{Driver, SEND_BYTES_MAX};
 use super::tls::Tls;
 use super::{Reactor, Stats, socket};
-use crate::dialect::{Budget, Context, Effect, Step};
+use crate::dialect::{Budget, Context, Effect, Privacy, Step};
 use crate::jobs::Refusal;
 use crate::store::Address;
 
@@ -18,6 +18,8 @@ const CLOSE_STEPS: usize = 150;
 
 /// How long a connection that we are closing gets to take its last bytes.
 const LINGER: Duration = Duration::from_secs(10);
+/// And then to close its own end, before we close ours.
+const DRAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visit {
@@ -98,6 +100,7 @@ impl Reactor {
         connection.discard_input();
         // A peer that only shut down its own side may take as long as it likes to read.
         let lingers = connection.parting.is_none() && connection.has_unsent();
+        connection.drains = lingers && !connection.resets && !connection.dialed;
         self.set_alarm(index, lingers.then(|| self.now + LINGER));
         Visit::Done
     }
@@ -122,7 +125,7 @@ impl Reactor {
                 tag: 0,
             },
             peer: connection.peer,
-            is_secure: connection.tls.is_some(),
+            privacy: connection.tls.as_ref().map_or(Privacy::Plaintext, |tls| tls.privacy()),
             outbox: &mut outbox,
             budget,
             effects: &mut self.effects,
@@ -147,11 +150,18 @@ impl Reactor {
             let connection = &mut self.connections[index];
             match effect {
                 Effect::Close => connection.send_away(),
-                Effect::ResetOnClose => socket::reset_on_close(&connection.socket),
+                Effect::ResetOnClose => {
+                    connection.resets = true;
+                    socket::reset_on_close(&connection.socket);
+                }
                 Effect::QuickAck => socket::acknowledge_now(&connection.socket),
                 Effect::Timer(at) => self.set_alarm(index, Some(at)),
                 // Done as soon as it is asked for, since the next step depends on it.
-                Effect::StartTls => {}
+                Effect::StartTls { .. } => {}
+                Effect::Report(refusal) => {
+                    let (lane, peer) = (connection.lane, connection.peer);
+                    self.note_refusal(lane, peer, &refusal);
+                }
                 Effect::Dial(dial) => {
                     let lane = connection.lane;
                     self.queue_dial(lane, dial);
@@ -201,8 +211,15 @@ impl Reactor {
         let connection = &mut self.connections[index];
         let (token, lane) = (connection.token, connection.lane);
         let is_receiving = connection.receiving == Receiving::Yes;
-        if connection.phase == Phase::Flushing {
-            if connection.has_unsent() && !connection.deaf {
+        if connection.phase < Phase::Closing {
+            if !connection.deaf && (connection.has_unsent() || connection.phase == Phase::Draining)
+            {
+                return Visit::Done;
+            }
+            if !connection.deaf && connection.drains {
+                connection.phase = Phase::Draining;
+                socket::finish_sending(&connection.socket);
+                self.set_alarm(index, Some(self.now + DRAIN));
                 return Visit::Done;
             }
             connection.phase = Phase::Closing;
@@ -279,15 +296,22 @@ fn step(connection: &mut Connection, cx: &mut Context<'_>) -> Result<Step, Refus
         if step != Step::Idle {
             return Ok(step);
         }
-        if tls.is_none() && cx.effects.socket.contains(&Effect::StartTls) {
-            let lost = || Refusal::Tls("the job's tenant has just lost its client_ca".into());
-            *tls = Some(Tls::new(cx.job.tenant.tls().ok_or_else(lost)?)?);
-            cx.is_secure = true;
+        if let (None, Some(&Effect::StartTls { for_relay })) =
+            (&tls, cx.effects.socket.iter().find(|it| matches!(it, Effect::StartTls { .. })))
+        {
+            let offer = cx.job.tenant.tls();
+            let config = if for_relay { offer.for_relays } else { offer.for_ranks };
+            let lost = || Refusal::Tls("a reload has just taken its certificates away".into());
+            *tls = Some(Tls::new(config.ok_or_else(lost)?)?);
+            cx.privacy = Privacy::Encrypted;
         }
         match tls {
             Some(_) if inbox.unserved().is_empty() => return Ok(Step::Idle),
             Some(_) if cx.budget.is_spent() => return Ok(Step::Paused),
-            Some(tls) => tls.open(inbox, cx.budget)?,
+            Some(tls) => {
+                tls.open(inbox, cx.budget)?;
+                cx.privacy = tls.privacy();
+            }
             None => return Ok(Step::Idle),
         }
     }

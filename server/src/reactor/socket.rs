@@ -83,7 +83,7 @@ fn peer_after_reset(socket: &OwnedFd) -> Option<SockAddr> {
     })
 }
 
-// These two can fail only on a socket that is already dead, which its next receive reports.
+// These can fail only on a socket that is already dead, which its next receive reports.
 
 pub fn acknowledge_now(socket: &OwnedFd) {
     SockRef::from(socket).set_tcp_quickack(true).ok();
@@ -91,4 +91,8 @@ pub fn acknowledge_now(socket: &OwnedFd) {
 
 pub fn reset_on_close(socket: &OwnedFd) {
     SockRef::from(socket).set_linger(Some(Duration::ZERO)).ok();
+}
+
+pub fn finish_sending(socket: &OwnedFd) {
+    SockRef::from(socket).shutdown(std::net::Shutdown::Write).ok();
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustls::{ServerConfig, ServerConnection};
 
 use super::buffers::{Inbox, Spares};
-use crate::dialect::{Budget, Outbox};
+use crate::dialect::{Budget, Outbox, Privacy};
 use crate::jobs::Refusal;
 
 /// What rustls holds for a connection at most: its state and a record being received.
@@ -30,6 +30,13 @@ impl Tls {
         // Bounded by `seal` instead, which empties it each time.
         engine.set_buffer_limit(None);
         Ok(Box::new(Self { engine, plaintext: Inbox::default(), unsealed: None }))
+    }
+
+    pub fn privacy(&self) -> Privacy {
+        match self.engine.peer_certificates() {
+            Some(_) if !self.engine.is_handshaking() => Privacy::Certified,
+            _ => Privacy::Encrypted,
+        }
     }
 
     /// Decrypts some of `ciphertext`, which must not be empty.

@@ -20,6 +20,8 @@ pub struct JobOptions {
     pub networks: Vec<IpNet>,
     /// Whether clients must show a certificate. Left open, they must if the tenant has an authority.
     pub tls: Option<bool>,
+    /// Whether only relays that show the job's credential may connect.
+    pub relay_only: bool,
     pub protocol: Protocol,
     pub xgboost_sort_by: SortBy,
     /// Whether a worker's error ends the other workers' processes.
@@ -65,6 +67,7 @@ impl Default for JobOptions {
             spread: true,
             networks: Vec::new(),
             tls: None,
+            relay_only: false,
             protocol: Protocol::Auto,
             xgboost_sort_by: SortBy::Task,
             xgboost_stop_on_error: false,

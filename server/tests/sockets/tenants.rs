@@ -33,6 +33,7 @@ fn a_tenant_cannot_list_read_hold_end_or_diagnose_anothers_job(setup: Setup) {
     let attempts = [
         ("GET", "/v1/jobs/secret"),
         ("GET", "/v1/jobs/secret/why"),
+        ("GET", "/v1/jobs/secret/credential"),
         ("DELETE", "/v1/jobs/secret"),
         ("PUT", "/v1/jobs/secret/holds/mine"),
         ("DELETE", "/v1/jobs/secret/holds/launcher"),

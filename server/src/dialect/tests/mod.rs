@@ -3,6 +3,7 @@
 
 mod bootstrap;
 mod pytorch;
+mod relay;
 mod torch_npu;
 mod world;
 mod xgboost;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use muster_wire::Limits;
 
-use crate::dialect::{Budget, Context, Effect, Effects, Outbox, Session, Step};
+use crate::dialect::{Budget, Context, Effect, Effects, Outbox, Privacy, Session, Step};
 use crate::jobs::{Charter, Job, Parting, Refusal, Tenant};
 use crate::settings::JobOptions;
 use crate::store::{Account, Address, Charge, Resource, Scope};
@@ -159,7 +159,7 @@ impl World {
             now: self.now,
             address: Address { reactor: 0, connection: client.0 as u64, tag: 0 },
             peer: connection.peer.unwrap_or(client.peer()),
-            is_secure: false,
+            privacy: Privacy::Plaintext,
             outbox: &mut outbox,
             budget: &mut budget,
             effects: &mut effects,

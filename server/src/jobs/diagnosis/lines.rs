@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::relays::Whereabouts;
 use super::{Diagnosis, Occurrences};
 use crate::jobs::incidents::Incidents;
 use crate::jobs::{Job, Parting};
@@ -36,6 +37,7 @@ struct Writer<'a> {
 pub fn write(diagnosis: &Diagnosis, job: &Job, incidents: &Incidents, now: Instant) -> Vec<Line> {
     let mut writer = Writer { diagnosis, job, lines: Vec::new() };
     writer.attendance();
+    writer.relayed_ranks();
     writer.gatherings();
     writer.workers(incidents.worker_errors.unlisted, now);
     writer.waits();
@@ -95,7 +97,12 @@ impl Writer<'_> {
         let used = |resource| self.job.account.used(resource);
         let (connections, waits) = (used(Resource::Connections), used(Resource::Waits));
         let expected = self.job.ranks().map(|ranks| format!(", for {}", counted(ranks, "rank")));
-        let expected = expected.unwrap_or_default();
+        let mut expected = expected.unwrap_or_default();
+        let links = self.job.nodes().links();
+        if links > 0 {
+            let clients = counted(self.job.clients(), "client");
+            expected = format!(" ({}; {clients} in all){expected}", counted(links, "relay"));
+        }
         self.known(match (self.job.clients_ever(), waits) {
             (0, _) => {
                 "No client has ever joined. Check the address that the ranks were given.".into()
@@ -149,6 +156,32 @@ impl Writer<'_> {
             unlisted + errors.iter().skip(EACH_KIND_MAX).map(|it| it.when.count).sum::<u64>();
         if more > 0 {
             self.known(format!("{} reported too.", counted(more, "other error")));
+        }
+    }
+
+    fn relayed_ranks(&mut self) {
+        let relayed = &self.diagnosis.relayed_ranks;
+        for it in relayed.iter().take(EACH_KIND_MAX) {
+            let ago = it.seconds_ago.map(|ago| self.ago(ago)).unwrap_or_default();
+            let what = match it.state {
+                Whereabouts::Unreported => "no word from any relay".into(),
+                Whereabouts::NotConnected => "launched, and not connected".into(),
+                Whereabouts::CutOff => format!("cut off with the relay {ago}"),
+                Whereabouts::Disconnected => format!("disconnected {ago}"),
+                Whereabouts::Connected => "connected".into(),
+            };
+            let on = it.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+            self.known(format!(
+                "Rank{} {}{on}: {what}.",
+                if it.count == 1 { "" } else { "s" },
+                it.ranks
+            ));
+        }
+        let absent =
+            relayed.iter().skip(EACH_KIND_MAX).filter(|it| it.state != Whereabouts::Connected);
+        let more: u64 = absent.map(|it| it.count).sum();
+        if more > 0 {
+            self.known(format!("{} absent too.", counted(more, "other rank")));
         }
     }
 

@@ -7,6 +7,7 @@ mod gathering;
 mod lines;
 mod ranges;
 mod ranks;
+mod relays;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -21,6 +22,7 @@ use family::show_key;
 pub use gathering::Gathering;
 use lines::Line;
 use ranks::Missing;
+use relays::RelayedRanks;
 pub use waits::longest_wait;
 use waits::{Awaited, Barrier, Survey};
 use workers::WorkerError;
@@ -28,7 +30,6 @@ use workers::WorkerError;
 use super::incidents::Incident;
 use super::lease::Timestamp;
 use super::{Job, Parting};
-use crate::store::Resource;
 
 /// Entries in each list. Incidents have a bound of their own.
 const LISTED_MAX: usize = 16;
@@ -44,6 +45,7 @@ pub struct Diagnosis {
     pub lines: Vec<Line>,
     pub awaited: Vec<Awaited>,
     pub missing: Vec<Missing>,
+    pub relayed_ranks: Vec<RelayedRanks>,
     pub barriers: Vec<Barrier>,
     pub gatherings: Vec<Gathering>,
     pub given_up: Vec<GivenUp>,
@@ -119,8 +121,8 @@ impl Diagnosis {
             [] => given_up_keys.take(LEADS_MAX).collect(),
             groups => groups.iter().take(LEADS_MAX).map(|group| &group.example).collect(),
         };
-        let connections = job.account.used(Resource::Connections);
-        let facts = ranks::Job { store: &store, ranks: job.ranks(), connections };
+        let facts = ranks::Job { store: &store, ranks: job.ranks(), connections: job.clients() };
+        let missing = ranks::missing(&facts, &leads, &wanted);
 
         let mut gatherings = job.gatherings(now);
         gatherings.sort_by(|a, b| (b.longest_seconds, &a.what).cmp(&(a.longest_seconds, &b.what)));
@@ -129,7 +131,8 @@ impl Diagnosis {
             taken_at: Timestamp(wall_clock),
             stuck: longest_wait(job, now).is_some_and(|longest| longest >= stuck_after),
             lines: Vec::new(),
-            missing: ranks::missing(&facts, &leads, &wanted),
+            relayed_ranks: relays::ranks(job, missing.first().map(|it| &it.ranks), now),
+            missing,
             barriers: survey.barriers(&store, now),
             gatherings,
             given_up: (incidents.given_up.incidents.iter())
@@ -171,6 +174,8 @@ impl Diagnosis {
         }
         keep(&mut self.awaited, LISTED_MAX);
         keep(&mut self.barriers, LISTED_MAX);
+        keep(&mut self.relayed_ranks, LISTED_MAX);
+        self.relayed_ranks.iter_mut().for_each(|it| keep(&mut it.ranks.0, RANGES_MAX));
         keep(&mut self.worker_errors, LISTED_MAX);
         keep(&mut self.gatherings, LISTED_MAX);
         self.gatherings.iter_mut().for_each(|it| keep(&mut it.missing.0, RANGES_MAX));

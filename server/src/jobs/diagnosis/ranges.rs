@@ -26,6 +26,23 @@ impl Ranges {
         Self(ranges)
     }
 
+    /// `numbers` must be ascending.
+    pub fn of(numbers: impl Iterator<Item = u32>) -> Self {
+        let mut ranges: Vec<[u32; 2]> = Vec::new();
+        for number in numbers {
+            match ranges.last_mut() {
+                Some([_, last]) if number - 1 == *last => *last = number,
+                _ => ranges.push([number, number]),
+            }
+        }
+        Self(ranges)
+    }
+
+    pub fn contains(&self, number: u32) -> bool {
+        let candidate = self.0.partition_point(|[_, last]| *last < number);
+        self.0.get(candidate).is_some_and(|[first, _]| *first <= number)
+    }
+
     pub fn count(&self) -> u64 {
         count(&self.0)
     }

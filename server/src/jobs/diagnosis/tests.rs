@@ -4,7 +4,7 @@ use super::lines::Basis;
 use super::*;
 use crate::jobs::{Charter, Refusal, Tenant};
 use crate::settings::JobOptions;
-use crate::store::{Account, Address, Arrival, Charge, Filing, OverQuota, Scope, Wait};
+use crate::store::{Account, Address, Arrival, Charge, Filing, OverQuota, Resource, Scope, Wait};
 
 const NOWHERE: Address = Address { reactor: 0, connection: 0, tag: 0 };
 

@@ -1,0 +1,228 @@
+//! The link from a node's relay. `docs/protocols/relay.md` gives the format.
+//!
+//! The link is not a client of the job. The ranks that it reports are, as if each had connected.
+
+mod waits;
+
+use muster_wire::pytorch::{Numbering, Request};
+use muster_wire::relay::{
+    Answer, CLIENTS_MAX, Control, Frame, Hello, Record, RecordDecoder, VERSION, Welcome,
+};
+
+use subtle::ConstantTimeEq;
+
+use super::client::{Progress, StoreClient, finished};
+use super::{Context, Effect, Operation, Privacy, Step, pytorch};
+use crate::jobs::{Refusal, SharedNode};
+use crate::settings::Protocol;
+use crate::store::{Address, StoreError};
+use waits::Waits;
+
+#[derive(Default)]
+pub struct Relay {
+    decoder: RecordDecoder,
+    /// From the hello on: the node, and its place among the job's.
+    node: Option<(SharedNode, usize)>,
+    /// Local connections that have joined and not left.
+    joined: usize,
+    /// Held only while there are any, so that the job can start a new launch between two.
+    client: Option<StoreClient>,
+    waits: Waits,
+}
+
+impl Relay {
+    pub fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
+        let stepped = match self.node {
+            None => self.greet(input, cx),
+            Some(_) => self.step_record(input, cx),
+        };
+        stepped.inspect_err(|refusal| say_goodbye(refusal, cx))
+    }
+
+    pub fn wake(&mut self, tag: u32) {
+        self.waits.note_wake(tag);
+    }
+
+    pub fn leave(&mut self, cx: &mut Context<'_>) -> Progress<()> {
+        if let Some(client) = &mut self.client {
+            self.waits.abandon_all(client, cx);
+            if let Progress::Paused = client.leave(cx) {
+                return Progress::Paused;
+            }
+        }
+        self.client = None;
+        (0..std::mem::take(&mut self.joined)).for_each(|_| cx.job.client_left(cx.now));
+        if let Some((_, place)) = self.node.take() {
+            cx.job.nodes().unlink(place, cx.now);
+        }
+        Progress::Done(())
+    }
+
+    fn greet(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
+        let Some((hello, bytes)) = Hello::decode(input)? else { return Ok(Step::Idle) };
+        if hello.version == 0 {
+            return Err(Refusal::Misuse("it speaks no version of the relay's protocol"));
+        }
+        let options = &cx.job.charter.options;
+        // A port that is open to every rank need not be closed to a relay.
+        let is_open =
+            !options.relay_only && (!cx.job.requires_tls() || cx.privacy == Privacy::Certified);
+        let is_right = bool::from(cx.job.credential().as_bytes().ct_eq(hello.credential));
+        if !(is_right || is_open && hello.credential.is_empty()) {
+            return Err(Refusal::Credential("its credential is not this job's"));
+        }
+        self.node = Some(cx.job.nodes().link(hello.host, &cx.job.account)?);
+        let old_numbering = match options.protocol {
+            Protocol::PyTorch20 => Some(Numbering::V2_0),
+            Protocol::PyTorch21 => Some(Numbering::V2_1),
+            _ => None,
+        };
+        let welcome =
+            Welcome { version: hello.version.min(VERSION), limits: *cx.limits, old_numbering };
+        cx.outbox.put(&Frame::Welcome(welcome).encode());
+        Ok(Step::Served { operation: Operation::Relay, bytes })
+    }
+
+    fn step_record(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
+        if let Some(client) = &mut self.client {
+            // A release cannot go in the middle of a reply.
+            let paused = matches!(client.withdraw(cx), Progress::Paused)
+                || (!client.is_mid_request()
+                    && matches!(self.waits.announce(cx), Progress::Paused));
+            if paused {
+                return Ok(Step::Paused);
+            }
+        }
+        let Some((record, bytes)) = self.decoder.decode(input, cx.limits)? else {
+            return Ok(Step::Idle);
+        };
+        let earlier_wakes = cx.effects.wakes.len();
+        let Progress::Done(operation) = self.serve(record, cx)? else { return Ok(Step::Paused) };
+        self.decoder.next_record();
+
+        // Its own ranks hear of their release before the reply to whatever is next, as they would
+        // on a connection of their own.
+        let own = cx.address;
+        let is_own =
+            |it: &mut Address| (it.reactor, it.connection) == (own.reactor, own.connection);
+        if cx.effects.wakes.len() > earlier_wakes {
+            cx.effects
+                .wakes
+                .extract_if(earlier_wakes.., is_own)
+                .for_each(|it| self.waits.note_wake(it.tag));
+        }
+        Ok(Step::Served { operation, bytes })
+    }
+
+    fn serve(
+        &mut self,
+        record: Record<'_>,
+        cx: &mut Context<'_>,
+    ) -> Result<Progress<Operation>, Refusal> {
+        Ok(Progress::Done(match record {
+            Record::Control(control) => self.control(control, cx)?,
+            Record::Request(request) => finished!(self.request(request, cx)?),
+            Record::Wait { id, clients, keys } => {
+                let client = open(&mut self.client, self.joined, false, cx)?;
+                finished!(self.waits.wait(id, clients, keys, client, cx)?);
+                Operation::Wait
+            }
+            Record::Barrier { id, key, world_size } => {
+                let client = open(&mut self.client, self.joined, false, cx)?;
+                match self.waits.arrive(id, key, world_size, client, cx) {
+                    Ok(()) => cx.outbox.put(&Frame::REPLY),
+                    Err(refusal) => refuse_rank(refusal, cx)?,
+                }
+                Operation::Barrier
+            }
+        }))
+    }
+
+    fn request(
+        &mut self,
+        request: Request<'_>,
+        cx: &mut Context<'_>,
+    ) -> Result<Progress<Operation>, Refusal> {
+        let client = open(&mut self.client, self.joined, pytorch::starts_a_launch(&request), cx)?;
+        let begins_reply = !client.is_mid_request() && Answer::to(&request).is_some();
+        if begins_reply {
+            cx.outbox.put(&Frame::REPLY);
+        }
+        pytorch::serve_at_once(request, client, cx).or_else(|refusal| {
+            if !begins_reply {
+                return Err(refusal);
+            }
+            cx.outbox.take_back(Frame::REPLY.len());
+            refuse_rank(refusal, cx).map(|()| Progress::Done(Operation::Relay))
+        })
+    }
+
+    fn control(&mut self, control: Control, cx: &mut Context<'_>) -> Result<Operation, Refusal> {
+        let Some((node, _)) = &self.node else { return Err(Refusal::Misuse("no hello")) };
+        match control {
+            Control::End => cx.outbox.put(&Frame::ACK),
+            Control::Cancel { id } | Control::Abandon { id } => {
+                let timed_out = matches!(control, Control::Cancel { .. });
+                let client = open(&mut self.client, self.joined, false, cx)?;
+                self.waits.withdraw_one(id, timed_out, client, cx);
+                cx.outbox.put(&Frame::REPLY);
+                if timed_out {
+                    return Ok(Operation::CancelWait);
+                }
+            }
+            Control::Expect { rank } => _ = node.lock().seat(rank)?,
+            Control::Join { .. } if self.joined >= CLIENTS_MAX => {
+                return Err(Refusal::Misuse("more ranks than one relay may have"));
+            }
+            Control::Join { rank } => {
+                if let Some(rank) = rank
+                    && let Some(seat) = node.lock().seat(rank)?
+                {
+                    (seat.connections, seat.left) = (seat.connections.saturating_add(1), None);
+                }
+                self.joined += 1;
+                cx.job.client_arrived();
+            }
+            Control::Leave { .. }
+                if self.joined == 0 || (self.joined == 1 && !self.waits.is_empty()) =>
+            {
+                return Err(Refusal::Misuse(
+                    "a rank left that had not joined, or was still waiting",
+                ));
+            }
+            Control::Leave { rank } => {
+                rank.into_iter().for_each(|rank| node.lock().note_leaving(rank, cx.now));
+                self.joined -= 1;
+                self.client.take_if(|_| self.joined == 0);
+                cx.job.client_left(cx.now);
+            }
+        }
+        Ok(Operation::Relay)
+    }
+}
+
+fn open<'a>(
+    client: &'a mut Option<StoreClient>,
+    joined: usize,
+    starts_a_launch: bool,
+    cx: &Context<'_>,
+) -> Result<&'a mut StoreClient, Refusal> {
+    if joined == 0 {
+        return Err(Refusal::Misuse("a request from a relay with no rank"));
+    }
+    Ok(client.get_or_insert_with(|| StoreClient::open(cx, starts_a_launch)))
+}
+
+/// Answers a rank's own mistake so that it costs only that rank. Anything else costs the link.
+fn refuse_rank(refusal: Refusal, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    if !matches!(&refusal, Refusal::Store(error) if !matches!(error, StoreError::OverQuota(_))) {
+        return Err(refusal);
+    }
+    cx.outbox.put(&Frame::Refused { cause: refusal.to_string().as_bytes() }.encode());
+    cx.effects.socket.push(Effect::Report(refusal));
+    Ok(())
+}
+
+pub fn say_goodbye(refusal: &Refusal, cx: &mut Context<'_>) {
+    cx.outbox.put(&Frame::Goodbye { cause: refusal.to_string().as_bytes() }.encode());
+}

@@ -1,0 +1,94 @@
+//! What relays say of their ranks. Unlike what keys suggest, it is fact.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use serde::{Serialize, Serializer};
+
+use super::ranges::Ranges;
+use crate::jobs::Job;
+use crate::jobs::nodes::Seat;
+
+/// The more telling come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Whereabouts {
+    /// It was launched there, and has not connected.
+    NotConnected,
+    /// Its relay's link broke.
+    CutOff,
+    Disconnected,
+    /// It is there, though its keys suggest that it is missing.
+    Connected,
+    /// No relay has mentioned it.
+    Unreported,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RelayedRanks {
+    pub host: Option<String>,
+    pub ranks: Ranges,
+    pub count: u64,
+    pub state: Whereabouts,
+    /// When the first of them went.
+    #[serde(serialize_with = "maybe_seconds")]
+    pub seconds_ago: Option<Duration>,
+}
+
+fn maybe_seconds<S: Serializer>(ago: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    match ago {
+        Some(ago) => super::seconds(ago, serializer),
+        None => serializer.serialize_none(),
+    }
+}
+
+impl Whereabouts {
+    fn of(seat: &Seat) -> Self {
+        match seat {
+            Seat { connections: 1.., .. } => Self::Connected,
+            Seat { left: None, .. } => Self::NotConnected,
+            Seat { was_cut_off: true, .. } => Self::CutOff,
+            _ => Self::Disconnected,
+        }
+    }
+}
+
+/// The ranks that are not connected, and where those `suspects` are that are.
+pub fn ranks(job: &Job, suspects: Option<&Ranges>, now: Instant) -> Vec<RelayedRanks> {
+    use Whereabouts::{Connected, CutOff, Disconnected, NotConnected, Unreported};
+    let (mut findings, mut reported) = (Vec::new(), Vec::new());
+    let nodes = job.nodes().all();
+    for node in nodes {
+        let node = node.lock();
+        reported.extend(node.seats.keys());
+        for state in [NotConnected, CutOff, Disconnected, Connected] {
+            let is_of_note =
+                |rank| state != Connected || suspects.is_some_and(|it| it.contains(rank));
+            let seats = || {
+                node.seats
+                    .iter()
+                    .filter(|(rank, it)| Whereabouts::of(it) == state && is_of_note(**rank))
+            };
+            let ranks = Ranges::of(seats().map(|(rank, _)| *rank));
+            if !ranks.is_empty() {
+                let seconds_ago =
+                    seats().filter_map(|(_, seat)| seat.left).min().map(|at| now - at);
+                let (host, count) = (Some(node.host.clone()), ranks.count());
+                findings.push(RelayedRanks { host, ranks, count, state, seconds_ago });
+            }
+        }
+    }
+    if let (false, Some(world)) = (reported.is_empty(), job.ranks()) {
+        reported.sort_unstable();
+        let ranks = Ranges::gaps(&reported, 0, world);
+        let count = ranks.count();
+        let unreported =
+            RelayedRanks { host: None, ranks, count, state: Unreported, seconds_ago: None };
+        findings.extend((count > 0).then_some(unreported));
+    }
+    // Ranks that no relay knows are a whole node that never came up, so they lead.
+    findings.sort_by_key(|it| {
+        (it.state != Unreported, it.state, Reverse(it.seconds_ago), it.ranks.0[0])
+    });
+    findings
+}

@@ -1,0 +1,104 @@
+//! What relays have reported: which ranks are on which host, and whether they are connected.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ahash::HashMap;
+use muster_wire::relay::CLIENTS_MAX;
+use parking_lot::Mutex;
+use slab::Slab;
+
+use crate::store::{Account, Charge, OverQuota, Resource};
+
+/// The longest name that DNS allows.
+const HOST_BYTES_MAX: usize = 253;
+const NODE_BYTES: usize = 1024;
+const SEAT_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Seat {
+    pub connections: u32,
+    /// When its last connection went. With none open and no such time, it has never connected.
+    pub left: Option<Instant>,
+    /// It did not leave: the link broke under it.
+    pub was_cut_off: bool,
+}
+
+pub struct Node {
+    /// Printable ASCII.
+    pub host: String,
+    /// By rank.
+    pub seats: BTreeMap<u32, Seat>,
+    charge: Charge,
+}
+
+/// Each node has a lock of its own, so that links on different reactors do not contend.
+pub type SharedNode = Arc<Mutex<Node>>;
+
+#[derive(Default)]
+pub struct Nodes {
+    linked: Slab<SharedNode>,
+    /// By host: the last link that it had, until it has another.
+    unlinked: HashMap<String, SharedNode>,
+}
+
+impl Nodes {
+    /// Returns the node, and the place to give to [`Nodes::unlink`].
+    pub fn link(
+        &mut self,
+        host: &[u8],
+        account: &Arc<Account>,
+    ) -> Result<(SharedNode, usize), OverQuota> {
+        let host = host[..host.len().min(HOST_BYTES_MAX)].escape_ascii().to_string();
+        let charge = account.charge(Resource::Bytes, NODE_BYTES)?;
+        self.unlinked.remove(&host);
+        let node = Arc::new(Mutex::new(Node { host, seats: BTreeMap::new(), charge }));
+        Ok((node.clone(), self.linked.insert(node)))
+    }
+
+    pub fn unlink(&mut self, place: usize, now: Instant) {
+        let shared = self.linked.remove(place);
+        let mut node = shared.lock();
+        for seat in node.seats.values_mut().filter(|seat| seat.connections > 0) {
+            *seat = Seat { connections: 0, left: Some(now), was_cut_off: true };
+        }
+        if !node.seats.is_empty() {
+            self.unlinked.insert(node.host.clone(), shared.clone());
+        }
+    }
+
+    pub fn links(&self) -> usize {
+        self.linked.len()
+    }
+
+    pub fn all(&self) -> Vec<SharedNode> {
+        self.linked.iter().map(|(_, node)| node).chain(self.unlinked.values()).cloned().collect()
+    }
+
+    /// A new launch has begun, in which nobody has left.
+    pub fn forget_departures(&mut self) {
+        self.unlinked = HashMap::default();
+        for (_, node) in &self.linked {
+            node.lock().seats.values_mut().for_each(|seat| seat.left = None);
+        }
+    }
+}
+
+impl Node {
+    /// `None` if the node has reported more ranks than one relay can serve.
+    pub fn seat(&mut self, rank: u32) -> Result<Option<&mut Seat>, OverQuota> {
+        if !self.seats.contains_key(&rank) && self.seats.len() < CLIENTS_MAX {
+            self.charge.resize(self.charge.amount() + SEAT_BYTES)?;
+            self.seats.insert(rank, Seat::default());
+        }
+        Ok(self.seats.get_mut(&rank))
+    }
+
+    pub fn note_leaving(&mut self, rank: u32, now: Instant) {
+        if let Some(seat) = self.seats.get_mut(&rank) {
+            seat.connections = seat.connections.saturating_sub(1);
+            seat.left = (seat.connections == 0).then_some(now);
+        }
+    }
+}
