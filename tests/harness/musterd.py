@@ -33,15 +33,16 @@ class Address(NamedTuple):
 class Musterd:
     """A context manager: ready on entry, and required to stop cleanly on exit."""
 
-    def __init__(self, *flags, io, listen="127.0.0.1:0"):
+    def __init__(self, *flags, io, listen="127.0.0.1:0", program=None):
         self.io = io
+        self.program = program or binary("musterd")
         self.flags = ["--io", io, "--listen", listen, "--admin", "127.0.0.1:0", *flags]
         self.log = []
         self._ready_or_gone = threading.Event()
 
     def __enter__(self):
         self.process = subprocess.Popen(
-            [*DIE_WITH_PARENT, binary("musterd"), "--log-format", "json", *self.flags],
+            [*DIE_WITH_PARENT, self.program, "--log-format", "json", *self.flags],
             env=environment(),
             stderr=subprocess.PIPE,
             text=True,

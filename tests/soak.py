@@ -1,0 +1,107 @@
+"""Churns jobs through one musterd, and fails unless its memory and descriptors stay flat."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.churn import run_job
+from harness.musterd import DRIVERS, PLACEMENTS, Musterd
+from harness.processes import PATIENCE_SECONDS
+
+FLAGS = [*PLACEMENTS["spread"], "--job-idle", "2s", "--port-rest", "2s"]
+# The server remembers 256 ended jobs, so it is meant to grow until then.
+WARM_UP_JOBS = 512
+JOBS_PER_SAMPLE = 70
+SAMPLES_MIN = 9
+# The allocator's noise. Over 2,000 jobs it would hide a leak of 130 bytes each.
+GROWTH_BYTES_MAX = 256 << 10
+AT_REST = {
+    "muster_jobs": 1,
+    "muster_connections": 0,
+    "muster_waiters": 0,
+    "muster_keys": 0,
+    "muster_memory_bytes": 0,
+}
+
+
+class Sample(NamedTuple):
+    jobs: int
+    memory_bytes: int
+    descriptors: int
+
+
+def sample_at_rest(server, jobs):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not AT_REST.items() <= (metrics := server.metrics()).items():
+        assert time.monotonic() < deadline, {series: metrics[series] for series in AT_REST}
+        time.sleep(1)
+    process = Path(f"/proc/{server.process.pid}")
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    kibibytes = sum(int(status[field].split()[0]) for field in ("RssAnon", "RssShmem", "VmSwap"))
+    return Sample(jobs, kibibytes << 10, len(os.listdir(process / "fd")))
+
+
+def faults(samples):
+    """Compares the first third with the last. Medians pass over a socket that was closing."""
+    warm = [sample for sample in samples if sample.jobs >= WARM_UP_JOBS]
+    if len(warm) < SAMPLES_MIN:
+        return [f"{len(warm)} samples after the warm-up are too few to judge; run for longer"]
+    third = len(warm) // 3
+    early, late = (
+        Sample(*map(statistics.median_low, zip(*part, strict=True)))
+        for part in (warm[:third], warm[-third:])
+    )
+    print(f"early: {early}\nlate:  {late}")
+    found = []
+    if late.memory_bytes > early.memory_bytes + GROWTH_BYTES_MAX:
+        found.append(f"memory grew by {late.memory_bytes - early.memory_bytes} bytes")
+    if late.descriptors > early.descriptors:
+        found.append(f"descriptors grew by {late.descriptors - early.descriptors}")
+    return found
+
+
+def cpu_seconds(server):
+    """Ours and the server's."""
+    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return time.process_time() + (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def soak(server, seconds, cores):
+    start, samples = time.monotonic(), []
+    for jobs in itertools.count(1):
+        run_job(server, jobs)
+        time.sleep(max(0, start + cpu_seconds(server) / cores - time.monotonic()))
+        if jobs % JOBS_PER_SAMPLE == 0:
+            samples.append(sample_at_rest(server, jobs))
+            print(f"{time.monotonic() - start:6.0f} s  {samples[-1]}", flush=True)
+            server.log.clear()
+        if time.monotonic() > start + seconds:
+            return samples
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("musterd", type=Path, help="the binary")
+    parser.add_argument("--io", choices=DRIVERS, default=DRIVERS[0])
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--cores", type=float, default=0.1, help="for both sides together")
+    parser.add_argument("--log", default=os.devnull, help="where the server's log goes")
+    arguments = parser.parse_args()
+    with (
+        open(arguments.log, "w") as log,
+        contextlib.redirect_stderr(log),
+        Musterd(*FLAGS, io=arguments.io, program=arguments.musterd.resolve()) as server,
+    ):
+        found = faults(soak(server, arguments.minutes * 60, arguments.cores))
+    print("\n".join(found) or "flat")
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
