@@ -8,6 +8,7 @@
 mod blobs;
 pub mod bootstrap;
 mod limits;
+pub mod paddle;
 pub mod pytorch;
 pub mod torch_npu;
 pub mod xgboost;

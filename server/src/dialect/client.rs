@@ -196,6 +196,12 @@ impl StoreClient {
         wait.abandon().map(|departure| self.depart(departure, false, cx)).is_some()
     }
 
+    /// Ends a wait that nobody has given up on, whether or not it has been released.
+    pub fn end_quietly(&mut self, wait: Wait, cx: &mut Context<'_>) {
+        cx.effects.parked.push(cx.now - wait.parked_at());
+        self.departures.extend(wait.abandon());
+    }
+
     fn depart(&mut self, departure: Departure, timed_out: bool, cx: &Context<'_>) {
         let wait = departure.wait();
         let mut probed = wait.keys().iter().take(MISSING_KEY_PROBES_MAX);

@@ -101,6 +101,7 @@ labels! {
         MultiSet => "multi_set",
         CancelWait => "cancel_wait",
         Ping => "ping",
+        Stop => "stop",
         QueuePush => "queue_push",
         QueuePop => "queue_pop",
         QueueLen => "queue_len",

@@ -3,8 +3,8 @@
 
 use std::ops::RangeInclusive;
 
-use muster_wire::pytorch::{MAGIC, Opcode};
 use muster_wire::relay;
+use muster_wire::pytorch::{MAGIC, Opcode, STARTUP_KEY};
 
 use crate::settings::Protocol;
 
@@ -44,16 +44,17 @@ enum Fit {
 type Test = fn(&[u8]) -> Fit;
 
 /// The most distinctive first: a match counts once everything above it has been ruled out.
-const TESTS: [(Opening, Test); 9] = [
+const TESTS: [(Opening, Test); 10] = [
     (Opening::PyTorch, pytorch),
     (Opening::Relay, |first| bytes_at(first, 0, &relay::MAGIC)),
     (Opening::Http, http),
     (Opening::Paddle, paddle),
     (Opening::XgBoost, xgboost),
     (Opening::Bootstrap, bootstrap),
-    (Opening::TorchNpu, torch_npu),
     (Opening::Tls, tls),
+    (Opening::TorchNpu, torch_npu_set),
     (Opening::OldPyTorch, old_pytorch),
+    (Opening::TorchNpu, torch_npu),
 ];
 
 pub fn detect(first: &[u8], pin: Protocol) -> Detection {
@@ -108,6 +109,14 @@ fn any<const N: usize>(fits: [Fit; N]) -> Fit {
     fits.into_iter().max().unwrap_or(Fit::No)
 }
 
+fn not(fit: Fit) -> Fit {
+    match fit {
+        Fit::Yes => Fit::No,
+        Fit::No => Fit::Yes,
+        undecided => undecided,
+    }
+}
+
 fn pytorch(first: &[u8]) -> Fit {
     all([bytes_at(first, 0, &[Opcode::Validate as u8]), bytes_at(first, 1, &MAGIC.to_le_bytes())])
 }
@@ -118,15 +127,13 @@ fn http(first: &[u8]) -> Fit {
 
 /// A small opcode as a `u32`. Nagle's algorithm holds back the rest until we acknowledge it.
 fn paddle(first: &[u8]) -> Fit {
-    all([byte_at(first, 0, 0..=5), bytes_at(first, 1, &[0; 3])])
+    all([byte_at(first, 0, 0..=4), bytes_at(first, 1, &[0; 3])])
 }
 
 /// A worker sends its magic and waits for ours. Followed by zeros it is a torch_npu size.
 fn xgboost(first: &[u8]) -> Fit {
-    match bytes_at(first, 4, &[0; 4]) {
-        Fit::Yes => Fit::No,
-        _ => bytes_at(first, 0, &[0x99, 0xff, 0, 0]),
-    }
+    let magic = bytes_at(first, 0, &[0x99, 0xff, 0, 0]);
+    if first.len() <= 4 { magic } else { all([magic, not(bytes_at(first, 4, &[0; 4]))]) }
 }
 
 /// Any 8 bytes, which come in one piece, then the socket type and the length of a check-in.
@@ -141,29 +148,66 @@ fn bootstrap(first: &[u8]) -> Fit {
     ])
 }
 
-/// A size of at least 25, a type, and a small count of keys, perhaps behind a tag. Where an old
-/// PyTorch request can look the same, it has the text of a key or its length in these places.
+/// A size of at least 25, then a type.
 fn torch_npu(first: &[u8]) -> Fit {
-    let size =
-        any([byte_at(first, 0, 25..=255), any([1, 2, 3].map(|at| byte_at(first, at, 1..=255)))]);
-    let count_at = |offset: usize| bytes_at(first, offset + 3, &[0; 5]);
-    let untagged = all([count_at(9), bytes_at(first, 20, &[0; 5])]);
-    let tag = any([bytes_at(first, 12, &[0]), bytes_at(first, 9, &[0xff; 4])]);
-    let fit = all([
-        size,
-        bytes_at(first, 4, &[0; 4]),
-        byte_at(first, 8, 0..=8),
-        any([untagged, all([tag, count_at(13)])]),
-    ]);
+    let size = any([byte_at(first, 0, 25..=255), not(bytes_at(first, 1, &[0; 3]))]);
+    // Type 0 with too few bytes for a message is as likely to be old PyTorch.
+    let is_long = if first.len() < 25 { Fit::SoFar } else { Fit::Yes };
+    let kind = any([byte_at(first, 8, 1..=8), all([bytes_at(first, 8, &[0]), is_long])]);
+    let fit = all([size, bytes_at(first, 4, &[0; 4]), kind]);
     // A client writes each request whole, so a few bytes are no sign of one.
     if first.len() < 8 { fit.min(Fit::Possible) } else { fit }
 }
 
-fn tls(first: &[u8]) -> Fit {
-    bytes_at(first, 0, &[0x16, 0x03])
+/// Of torch_npu's requests only SET, of type 0, can start like an old PyTorch one. It is told by
+/// having one key and one value, and by ending where its size says.
+fn torch_npu_set(first: &[u8]) -> Fit {
+    const ONE: [u8; 8] = 1_u64.to_le_bytes();
+    let number_at = |offset: usize| Some(u64::from_le_bytes(*first.get(offset..)?.first_chunk()?));
+    let fields_at = |offset: usize| {
+        let one_key = bytes_at(first, offset, &ONE);
+        let Some((size, key_bytes)) = number_at(0).zip(number_at(offset + 8)) else {
+            return one_key.min(Fit::SoFar);
+        };
+        let framing = offset as u64 + 32;
+        let Some(value_bytes) = size.checked_sub(key_bytes.saturating_add(framing)) else {
+            return Fit::No;
+        };
+        let values = first.get(offset + 16..).and_then(|key| key.get(key_bytes as usize..));
+        let values = values.unwrap_or_default();
+        all([one_key, bytes_at(values, 0, &ONE), bytes_at(values, 8, &value_bytes.to_le_bytes())])
+    };
+    // -1 or a descriptor. Old PyTorch has the text of a key here.
+    let tag = any([
+        bytes_at(first, 9, &[0xff; 4]),
+        all([byte_at(first, 11, 0..=0x0f), bytes_at(first, 12, &[0])]),
+    ]);
+    all([
+        torch_npu(first),
+        bytes_at(first, 8, &[0]),
+        any([fields_at(9), all([tag, fields_at(13)])]),
+    ])
 }
 
-/// An opcode, then a length or a count that is not enormous. GETNUMKEYS has nothing after it.
+/// A handshake record that holds a ClientHello.
+fn tls(first: &[u8]) -> Fit {
+    all([bytes_at(first, 0, &[0x16, 0x03]), bytes_at(first, 5, &[1])])
+}
+
+/// An opcode, then a key or a list of them. Every key starts with a slash, but for the start-up key.
 fn old_pytorch(first: &[u8]) -> Fit {
-    any([all([byte_at(first, 0, 0..=10), bytes_at(first, 4, &[0; 5])]), bytes_at(first, 0, &[6])])
+    let size_at = |offset: usize| bytes_at(first, offset + 4, &[0; 4]);
+    let key_at = |offset: usize| {
+        let text =
+            any([bytes_at(first, offset + 8, b"/"), bytes_at(first, offset + 8, STARTUP_KEY)]);
+        all([size_at(offset), text])
+    };
+    match first {
+        [] => Fit::SoFar,
+        // GETNUMKEYS, whose sender is now waiting.
+        [6] => Fit::Yes,
+        [0..=3 | 7 | 8, ..] => key_at(1),
+        [4 | 5 | 9 | 10, ..] => any([bytes_at(first, 1, &[0; 8]), all([size_at(1), key_at(9)])]),
+        _ => Fit::No,
+    }
 }

@@ -7,6 +7,7 @@ use muster_wire::relay::Hello;
 use super::detect::{Detection, Opening, detect};
 use super::{Context, Effect, relay, tls};
 use crate::jobs::Refusal;
+use crate::settings::Protocol;
 
 /// How long ambiguous first bytes wait for more. It is longer than a delayed acknowledgement and a
 /// retransmission, which are what split a client's first request.
@@ -25,7 +26,8 @@ pub struct Doorstep {
 impl Doorstep {
     /// The protocol, once it is known and the job accepts it. It is never TLS, HTTP or unknown.
     pub fn step(&mut self, first: &[u8], cx: &mut Context<'_>) -> Result<Option<Opening>, Refusal> {
-        let opening = match detect(first, cx.job.charter.options.protocol) {
+        let pin = cx.job.charter.options.protocol;
+        let opening = match detect(first, pin) {
             Detection::Sure(opening) => Some(opening),
             Detection::Leaning(opening) => {
                 let seen = self.seen.filter(|(bytes, _)| *bytes == first.len());
@@ -40,6 +42,11 @@ impl Doorstep {
         };
         match opening {
             Some(Opening::Http) => return Err(Refusal::Http),
+            Some(Opening::Unknown) if pin != Protocol::Auto => {
+                return Err(Refusal::Protocol(
+                    "its first bytes do not fit the job's protocol setting",
+                ));
+            }
             Some(Opening::Unknown) => return Err(Refusal::UnknownProtocol),
             Some(Opening::Tls) => tls::answer_hello(first, cx)?,
             // A relay is a stranger until its credential has come.

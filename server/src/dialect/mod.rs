@@ -7,7 +7,9 @@ mod client;
 mod context;
 mod detect;
 mod doorstep;
+mod old_pytorch;
 mod outbox;
+mod paddle;
 mod pytorch;
 mod relay;
 #[cfg(test)]
@@ -21,7 +23,9 @@ use client::Progress;
 pub use context::{Context, Dial, Effect, Effects, Operation, Privacy, Step};
 use detect::Opening;
 use doorstep::Doorstep;
+use old_pytorch::OldPyTorch;
 pub use outbox::Outbox;
+use paddle::Paddle;
 use pytorch::PyTorch;
 use relay::Relay;
 use torch_npu::TorchNpu;
@@ -43,6 +47,8 @@ enum State {
     /// Until its check-in is whole.
     Bootstrap,
     Relay(Box<Relay>),
+    OldPyTorch(Box<OldPyTorch>),
+    Paddle(Box<Paddle>),
     Gone,
 }
 
@@ -59,7 +65,7 @@ impl Session {
         match &mut self.0 {
             State::Doorstep(doorstep) => {
                 let Some(opening) = doorstep.step(input, cx)? else { return Ok(Step::Idle) };
-                self.0 = State::speaking(opening)?;
+                self.0 = State::speaking(opening, cx)?;
                 match self.0 {
                     State::Bootstrap => cx.job.client_called(),
                     State::Relay(_) => {}
@@ -76,6 +82,8 @@ impl Session {
                 }
             }),
             State::Relay(session) => session.step(input, cx),
+            State::OldPyTorch(session) => session.step(input, cx),
+            State::Paddle(session) => session.step(input, cx),
             State::Gone => Ok(Step::Idle),
         }
     }
@@ -100,6 +108,8 @@ impl Session {
             State::TorchNpu(session) => session.leave(cx),
             State::Relay(session) => session.leave(cx),
             State::Bootstrap => Progress::Done(()),
+            State::OldPyTorch(session) => session.leave(cx),
+            State::Paddle(session) => session.leave(cx),
         };
         if let Progress::Paused = progress {
             return false;
@@ -116,13 +126,15 @@ impl Session {
 }
 
 impl State {
-    fn speaking(opening: Opening) -> Result<Self, Refusal> {
+    fn speaking(opening: Opening, cx: &Context<'_>) -> Result<Self, Refusal> {
         match opening {
             Opening::PyTorch => Ok(Self::PyTorch(PyTorch::default())),
             Opening::XgBoost => Ok(Self::XgBoost(XgBoost::default())),
             Opening::TorchNpu => Ok(Self::TorchNpu(TorchNpu::default())),
             Opening::Bootstrap => Ok(Self::Bootstrap),
             Opening::Relay => Ok(Self::Relay(Box::default())),
+            Opening::OldPyTorch => Ok(Self::OldPyTorch(Box::new(OldPyTorch::new(cx)))),
+            Opening::Paddle => Ok(Self::Paddle(Box::new(Paddle::new(cx)))),
             _ => Err(Refusal::UnknownProtocol),
         }
     }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use muster_wire::pytorch::{
-    Decoder, NOT_READY, READY, Request, STARTUP_KEY, STOP_WAITING, WAIT_CANCELED,
+    Decoder, NOT_READY, Numbering, READY, Request, STARTUP_KEY, STOP_WAITING, WAIT_CANCELED,
 };
 
 use super::client::{Progress, StoreClient, finished};
@@ -33,6 +33,17 @@ struct Waits {
 }
 
 impl PyTorch {
+    pub fn with_numbering(numbering: Numbering) -> Self {
+        Self { decoder: Decoder::new(numbering), ..Self::default() }
+    }
+
+    /// Ends the parked wait with no reply, for a client that has stopped listening for one.
+    pub fn forget_wait(&mut self, cx: &mut Context<'_>) {
+        if let Some((client, wait)) = self.client.as_mut().zip(self.waits.parked.take()) {
+            client.cancel(wait, cx);
+        }
+    }
+
     pub fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
         if let Some(client) = &mut self.client {
             if let Progress::Paused = client.withdraw(cx) {

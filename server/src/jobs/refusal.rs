@@ -9,6 +9,9 @@ use crate::store::{OverQuota, Resource, Scope, StoreError};
 pub enum Refusal {
     #[error("its first bytes belong to no protocol that this job speaks")]
     UnknownProtocol,
+    /// The job's `protocol` setting is the cause or the cure.
+    #[error("{0}")]
+    Protocol(&'static str),
     #[error("it sent an HTTP request to a job's port; HTTP is served on the admin address")]
     Http,
     #[error("{0}")]
@@ -66,7 +69,7 @@ labels! {
 impl Refusal {
     pub fn reason(&self) -> Reason {
         match self {
-            Self::UnknownProtocol => Reason::UnknownProtocol,
+            Self::UnknownProtocol | Self::Protocol(_) => Reason::UnknownProtocol,
             Self::Http => Reason::Http,
             Self::Tls(_) => Reason::Tls,
             Self::Credential(_) => Reason::Credential,

@@ -35,6 +35,8 @@ pub struct JobOptions {
 pub enum SortBy {
     Task,
     Host,
+    /// Whether Paddle's clients are spared the 40 ms that each request takes at its own server.
+    pub paddle_quick_ack: bool,
 }
 
 /// The one protocol that a job speaks, for clients whose first bytes are ambiguous.
@@ -71,6 +73,7 @@ impl Default for JobOptions {
             protocol: Protocol::Auto,
             xgboost_sort_by: SortBy::Task,
             xgboost_stop_on_error: false,
+            paddle_quick_ack: true,
         }
     }
 }

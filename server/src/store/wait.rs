@@ -150,6 +150,16 @@ impl Store {
         self.file_unless(filing, key, Entry::is_present)
     }
 
+    /// Lists the wait on `key` for its next write, unless it has had one since `version`.
+    pub fn file_past(
+        &self,
+        filing: &mut Filing,
+        key: &[u8],
+        version: u64,
+    ) -> Result<(), StoreError> {
+        self.file_unless(filing, key, |entry| entry.version != version)
+    }
+
     #[inline]
     fn file_unless(
         &self,
