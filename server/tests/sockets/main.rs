@@ -11,6 +11,8 @@ mod bootstrap;
 mod closing;
 mod flow;
 mod leases;
+mod old_pytorch;
+mod paddle;
 mod placement;
 mod process;
 mod refusals;

@@ -2,6 +2,10 @@
 //! modules tells stories in one.
 
 mod bootstrap;
+mod capture;
+mod detection;
+mod old_pytorch;
+mod paddle;
 mod pytorch;
 mod relay;
 mod torch_npu;
