@@ -49,6 +49,19 @@ Examples:
   source <(muster completions bash)
   muster completions fish > ~/.config/fish/completions/muster.fish";
 
+const PROTOCOLS: [&str; 10] = [
+    "auto",
+    "pytorch",
+    "pytorch-2.1",
+    "pytorch-2.0",
+    "pytorch-1.13",
+    "paddle",
+    "paddle-legacy",
+    "torch-npu",
+    "xgboost",
+    "bootstrap",
+];
+
 /// Launch, list and diagnose jobs on a Muster server
 #[derive(Parser)]
 #[command(name = "muster", version, after_help = EXAMPLES, max_term_width = 100)]
@@ -167,6 +180,12 @@ pub struct JobOptions {
     /// Accept clients without TLS, though the tenant has a certificate authority
     #[arg(long)]
     pub no_tls: bool,
+    /// Serve only this protocol [default: auto]
+    #[arg(long, value_name = "NAME", value_parser = PROTOCOLS)]
+    pub protocol: Option<String>,
+    /// Serve Paddle at its own server's pace, about 40 ms a request
+    #[arg(long)]
+    pub no_paddle_quick_ack: bool,
     /// What decides an XGBoost worker's rank [default: task]
     #[arg(long, value_name = "KEY", value_parser = ["task", "host"])]
     pub xgboost_sort_by: Option<String>,

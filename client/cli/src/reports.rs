@@ -111,6 +111,7 @@ fn details(job: &Job) -> String {
         ("id", job.id.clone()),
         ("created", job.created_at.clone()),
         ("ranks", ranks(job)),
+        ("protocol", job.protocol.clone()),
         ("networks", networks),
         ("tls", yes_or_no(job.tls)),
         ("spread", yes_or_no(job.spread)),

@@ -177,10 +177,10 @@ fn torch_npu_set(first: &[u8]) -> Fit {
         let values = values.unwrap_or_default();
         all([one_key, bytes_at(values, 0, &ONE), bytes_at(values, 8, &value_bytes.to_le_bytes())])
     };
-    // -1 or a descriptor. Old PyTorch has the text of a key here.
+    // -1 or a low descriptor. Old PyTorch has the text of a key here.
     let tag = any([
         bytes_at(first, 9, &[0xff; 4]),
-        all([byte_at(first, 11, 0..=0x0f), bytes_at(first, 12, &[0])]),
+        all([byte_at(first, 10, 0..=0x1f), bytes_at(first, 11, &[0; 2])]),
     ]);
     all([
         torch_npu(first),
@@ -196,7 +196,7 @@ fn tls(first: &[u8]) -> Fit {
 
 /// An opcode, then a key or a list of them. Every key starts with a slash, but for the start-up key.
 fn old_pytorch(first: &[u8]) -> Fit {
-    let size_at = |offset: usize| bytes_at(first, offset + 4, &[0; 4]);
+    let size_at = |offset: usize| bytes_at(first, offset + 3, &[0; 5]);
     let key_at = |offset: usize| {
         let text =
             any([bytes_at(first, offset + 8, b"/"), bytes_at(first, offset + 8, STARTUP_KEY)]);

@@ -23,6 +23,8 @@ pub struct JobOptions {
     /// Whether only relays that show the job's credential may connect.
     pub relay_only: bool,
     pub protocol: Protocol,
+    /// Whether Paddle's clients are spared the 40 ms that each request takes at its own server.
+    pub paddle_quick_ack: bool,
     pub xgboost_sort_by: SortBy,
     /// Whether a worker's error ends the other workers' processes.
     pub xgboost_stop_on_error: bool,
@@ -35,8 +37,6 @@ pub struct JobOptions {
 pub enum SortBy {
     Task,
     Host,
-    /// Whether Paddle's clients are spared the 40 ms that each request takes at its own server.
-    pub paddle_quick_ack: bool,
 }
 
 /// The one protocol that a job speaks, for clients whose first bytes are ambiguous.

@@ -18,6 +18,8 @@ pub struct Job {
     pub spread: bool,
     pub networks: Vec<String>,
     pub tls: bool,
+    pub protocol: String,
+    pub paddle_quick_ack: bool,
     pub xgboost_sort_by: String,
     pub xgboost_stop_on_error: bool,
     pub created_at: String,
@@ -72,6 +74,10 @@ pub struct JobRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paddle_quick_ack: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub xgboost_sort_by: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub xgboost_stop_on_error: Option<bool>,
@@ -94,6 +100,9 @@ impl From<&JobOptions> for JobRequest {
             spread: options.no_spread.then_some(false),
             networks: options.networks.clone(),
             tls: (options.tls || options.no_tls).then_some(options.tls),
+            // The server answers with the one spelling, and answers are compared with requests.
+            protocol: options.protocol.as_ref().map(|it| it.replace("pytorch-1.13", "pytorch-2.0")),
+            paddle_quick_ack: options.no_paddle_quick_ack.then_some(false),
             xgboost_sort_by: options.xgboost_sort_by.clone(),
             xgboost_stop_on_error: options.xgboost_stop_on_error.then_some(true),
             hold: None,

@@ -46,6 +46,6 @@ fn torchrun(job: &Job, api: &Api, through_plugin: bool) -> Exports {
     ]
 }
 
-fn set(name: &'static str, value: impl ToString) -> (&'static str, Option<OsString>) {
+pub fn set(name: &'static str, value: impl ToString) -> (&'static str, Option<OsString>) {
     (name, Some(value.to_string().into()))
 }

@@ -117,6 +117,8 @@ fn reconsider(api: &Api, name: &str, request: &JobRequest, conflict: Failure) ->
         differ(request.ranks, job.ranks)
             || differ(request.spread, Some(job.spread))
             || differ(request.tls, Some(job.tls))
+            || differ(request.protocol.as_ref(), Some(&job.protocol))
+            || differ(request.paddle_quick_ack, Some(job.paddle_quick_ack))
             || differ(request.xgboost_sort_by.as_ref(), Some(&job.xgboost_sort_by))
             || differ(request.xgboost_stop_on_error, Some(job.xgboost_stop_on_error))
             || (!request.networks.is_empty() && job.networks.is_empty())

@@ -5,6 +5,7 @@
 mod child;
 mod exports;
 mod hold;
+mod paddle;
 mod plan;
 #[cfg(test)]
 mod plan_tests;
@@ -39,7 +40,9 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
 
     let mut command = Command::new(program);
     command.args(arguments);
-    for (name, value) in exports::for_command(&plan, &hold.job, api, variables) {
+    let mut exports = exports::for_command(&plan, &hold.job, api, variables);
+    exports.extend(paddle::exports(launch, &plan, &hold.job, variables));
+    for (name, value) in exports {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
@@ -54,6 +57,9 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     };
     let job = hold.release();
     let status = status?;
+    if let Some(job) = job.as_ref().filter(|_| !status.success()) {
+        paddle::advice_on_failure(launch, &plan, job).into_iter().for_each(terminal::warn);
+    }
     if let Some(job) = job.filter(|job| job.clients_seen == 0) {
         // A command that failed may simply not have got that far.
         let advice = ". If its ranks met, look for a script that sets its own MASTER_ADDR";

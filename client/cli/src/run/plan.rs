@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::hold;
 use super::slurm::Task;
 use super::torchrun::{Flags, Torchrun};
+use super::{hold, paddle};
 use crate::arguments::Launch;
 use crate::failure::{Failure, Kind};
 use crate::variables::Variables;
@@ -63,7 +63,7 @@ impl Plan {
         let task = task.as_ref();
         let company = match torchrun {
             Some(Torchrun { flags: Some(flags), .. }) => plan.place_agent(&flags, task)?,
-            hidden => plan.place_rank(hidden.is_some(), task, variables)?,
+            hidden => plan.place_rank(launch, hidden.is_some(), task, variables)?,
         };
         plan.name(launch, task, company, variables)?;
         Ok(plan)
@@ -109,17 +109,20 @@ impl Plan {
     /// The command is one rank, or it starts several in a way that we cannot see.
     fn place_rank(
         &mut self,
+        launch: &Launch,
         hides_torchrun: bool,
         task: Option<&Task>,
         variables: &Variables,
     ) -> Result<Company, Failure> {
-        let stated_size = variables.number("WORLD_SIZE")?.or(self.ranks);
+        let for_paddle = |name| paddle::stated(name, launch, variables);
+        let stated_size =
+            variables.number("WORLD_SIZE")?.or(for_paddle(paddle::WORLD_SIZE)?).or(self.ranks);
         if stated_size == Some(0) {
             return Err(Kind::Usage.because("WORLD_SIZE is 0, and a job needs a rank"));
         }
         let size = stated_size.or(task.map(|task| task.count));
         let task_rank = task.map(|task| if size == Some(1) { 0 } else { task.rank });
-        let rank = variables.number("RANK")?.or(task_rank);
+        let rank = variables.number("RANK")?.or(for_paddle(paddle::RANK)?).or(task_rank);
         let node_rank = variables.number("PET_NODE_RANK")?.or(variables.number("NODE_RANK")?);
         let defaults = [
             ("RANK", rank),
@@ -130,7 +133,7 @@ impl Plan {
         ];
         self.defaults.extend(defaults.into_iter().filter_map(|(name, n)| Some((name, n?))));
 
-        if !hides_torchrun {
+        if !hides_torchrun && !paddle::is_launcher(&launch.command) {
             self.ranks = self.ranks.or(size);
             if let Some((rank, ranks)) = rank.zip(self.ranks).filter(|(rank, ranks)| rank >= ranks)
             {

@@ -3,6 +3,7 @@
 
 mod access;
 mod launching;
+mod protocols;
 mod reports;
 mod scripted;
 mod signals;

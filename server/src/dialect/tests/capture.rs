@@ -19,7 +19,7 @@ pub fn replay_at_every_split(new_world: impl Fn() -> World, exchange: &[(&str, &
         let client = world.connect();
         for (request, reply) in requests.iter().zip(&replies) {
             for piece in request.chunks(size) {
-                assert_eq!(world.replies(client), [], "an early reply, in pieces of {size}");
+                assert_eq!(world.replies(client), b"", "an early reply, in pieces of {size}");
                 world.send(client, piece);
             }
             assert_eq!(&world.replies(client), reply, "{request:02x?} in pieces of {size}");

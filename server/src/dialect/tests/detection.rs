@@ -34,7 +34,8 @@ fn torch_npu(kind: u8, tag: Option<i32>, keys: &[&[u8]], values: &[&[u8]]) -> Ve
 
 fn check_in(magic: u64, payload_bytes: u32) -> Vec<u8> {
     let head = [&magic.to_le_bytes()[..], &[1, 0, 0, 0], &payload_bytes.to_le_bytes()].concat();
-    [head, hex("01000000 02000000 0200 8d4f 0a090009"), vec![0; payload_bytes as usize - 16]].concat()
+    [head, hex("01000000 02000000 0200 8d4f 0a090009"), vec![0; payload_bytes as usize - 16]]
+        .concat()
 }
 
 /// `message` is all that a client sends before it waits. It must be known at once, with a pin and
@@ -85,12 +86,15 @@ fn captured_openings_are_known_at_once() {
             Opening::TorchNpu,
             format!("3a00000000000000 03 00000000 {one} {init} {one} 0800000000000000 {one}"),
         ),
-        (Opening::TorchNpu, format!("3600000000000000 03 {one} {init} {one} 0800000000000000 {one}")),
         (
             Opening::TorchNpu,
-            format!("2f00000000000000 00 ffffffff {one} {one} 79 {one} {one} 32"),
+            format!("3600000000000000 03 {one} {init} {one} 0800000000000000 {one}"),
         ),
-        (Opening::TorchNpu, "1d00000000000000 06 00000000 0000000000000000 0000000000000000".into()),
+        (Opening::TorchNpu, format!("2f00000000000000 00 ffffffff {one} {one} 79 {one} {one} 32")),
+        (
+            Opening::TorchNpu,
+            "1d00000000000000 06 00000000 0000000000000000 0000000000000000".into(),
+        ),
     ] {
         assert_opens(&hex(&message), opening);
     }
@@ -101,17 +105,18 @@ fn tls_and_http_are_known_whatever_the_pin() {
     for length in ["0200", "05d4", "0000"] {
         assert_opens(&hex(&format!("160301 {length} 01 0001fc 0303 5a5a5a5a5a5a")), Opening::Tls);
     }
-    for line in ["GET / HTTP/1.1", "HEAD / HTTP/1.1", "POST /", "PUT /v1/jobs/a", "PRI * HTTP/2.0"] {
+    for line in ["GET / HTTP/1.1", "HEAD / HTTP/1.1", "POST /", "PUT /v1/jobs/a", "PRI * HTTP/2.0"]
+    {
         assert_opens(line.as_bytes(), Opening::Http);
     }
 }
 
 #[test]
 fn an_old_pytorch_client_with_no_world_size_may_begin_with_any_request() {
-    for key in AWKWARD.map(|length| [b"/", &vec![b'k'; length.min(8000)][..]].concat()) {
+    for key in AWKWARD.map(|length| [b"/", &vec![b'k'; length.clamp(1, 8000)][..]].concat()) {
         for number in AWKWARD {
             let zeros = blob(&vec![0; number]);
-            let mut requests = vec![
+            let requests = [
                 [&[0], &blob(&key)[..], &zeros].concat(),
                 [&[1], &blob(&key)[..], &zeros, &blob(b"new")].concat(),
                 [&[3], &blob(&key)[..], &u64s(number)].concat(),
@@ -121,8 +126,6 @@ fn an_old_pytorch_client_with_no_world_size_may_begin_with_any_request() {
                 [&[5], &list(&vec![&key[..]; number.min(303)])[..]].concat(),
                 [&[10], &u64s(1)[..], &blob(&key), &zeros].concat(),
             ];
-            // With the empty user key, these can be the whole of the start of a torch_npu SET.
-            requests.retain(|it| key.len() > 1 || it.len() > 40);
             requests.iter().for_each(|request| assert_opens(request, Opening::OldPyTorch));
         }
     }
@@ -134,7 +137,8 @@ fn a_torch_npu_size_may_look_like_an_opcode_or_another_magic() {
     for size in like_opcodes.chain([0x316, 0x1_0316, 0xff99, 0x1_0000, 0xce00, 0x4547]) {
         for tag in [None, Some(0), Some(-1), Some(1), Some(12), Some(47), Some(105), Some(303)] {
             for key in [&b"k"[..], b"/worker/attempt_0/a", &[b'k'; 47], &[b'/'; 303]] {
-                let sized = |build: &dyn Fn(&[u8]) -> Vec<u8>| build(&vec![0; size - build(&[]).len()]);
+                let sized =
+                    |build: &dyn Fn(&[u8]) -> Vec<u8>| build(&vec![0; size - build(&[]).len()]);
                 for message in [
                     sized(&|padding| torch_npu(0, tag, &[key], &[padding])),
                     sized(&|padding| torch_npu(1, tag, &[key], &[b"", padding])),
@@ -183,7 +187,7 @@ fn an_ambiguous_old_pytorch_opening_is_served_after_a_pause_or_at_once_with_a_pi
         let mut world = World::new();
         let client = world.connect();
         world.send(client, &request);
-        assert_eq!(world.replies(client), []);
+        assert_eq!(world.replies(client), b"");
         world.advance(Duration::from_millis(500));
         assert_eq!(world.replies(client), u64s(reply));
         assert_eq!(detect(&request, Protocol::PyTorch21), Detection::Sure(Opening::OldPyTorch));

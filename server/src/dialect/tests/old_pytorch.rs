@@ -75,10 +75,10 @@ fn an_unpinned_delete_of_2_0_is_refused_by_naming_the_setting_and_changes_nothin
     let mut world = World::new();
     let (client, other) = (join(&mut world), join(&mut world));
     ask(&mut world, client, SET);
-    assert_eq!(ask(&mut world, client, EIGHT), []);
+    assert_eq!(ask(&mut world, client, EIGHT), b"");
     world.advance(Duration::from_secs(2));
     assert!(cause(&world, client).contains("protocol to pytorch-2.0"));
-    assert_eq!(world.replies(client), []);
+    assert_eq!(world.replies(client), b"");
     assert_eq!(ask(&mut world, other, GET), hex("0100000000000000 31"));
 }
 
@@ -88,7 +88,9 @@ fn an_appends_value_may_lag_a_little_or_after_proof_of_2_1_for_ever() {
     let multi_get = "09 0000000000000000";
     let append = "08 0200000000000000 2f62 0000000000000000";
     let delete = "07 0200000000000000 2f62";
-    for (proof, lag) in [("", 1), (delete, 99), (append, 99), (multi_get, 99), (multi_set, 99), ("0b", 99)] {
+    for (proof, lag) in
+        [("", 1), (delete, 99), (append, 99), (multi_get, 99), (multi_set, 99), ("0b", 99)]
+    {
         let mut world = World::new();
         let client = join(&mut world);
         ask(&mut world, client, proof);
@@ -106,7 +108,7 @@ fn a_watch_is_never_taken_for_a_delete() {
         let mut world = pinned(protocol);
         let (client, watcher) = (join(&mut world), world.connect());
         ask(&mut world, client, SET);
-        assert_eq!(ask(&mut world, watcher, "07 0200000000000000 2f61"), []);
+        assert_eq!(ask(&mut world, watcher, "07 0200000000000000 2f61"), b"");
         assert!(cause(&world, watcher).contains("opcode 7"));
         assert_eq!(ask(&mut world, client, GET), hex("0100000000000000 31"));
     }
@@ -114,7 +116,9 @@ fn a_watch_is_never_taken_for_a_delete() {
 
 #[test]
 fn opcodes_that_a_release_lacks_are_refused() {
-    for (protocol, opcode) in [(Protocol::PyTorch20, 9), (Protocol::PyTorch21, 12), (Protocol::Auto, 255)] {
+    for (protocol, opcode) in
+        [(Protocol::PyTorch20, 9), (Protocol::PyTorch21, 12), (Protocol::Auto, 255)]
+    {
         let mut world = pinned(protocol);
         let client = join(&mut world);
         world.send(client, &[opcode]);
@@ -127,7 +131,7 @@ fn a_wait_that_timed_out_without_a_cancel_is_never_answered() {
     let mut world = World::new();
     let (waiter, writer) = (join(&mut world), join(&mut world));
     for _ in 0..2 {
-        assert_eq!(ask(&mut world, waiter, WAIT), []);
+        assert_eq!(ask(&mut world, waiter, WAIT), b"");
         assert_eq!(world.used(Resource::Waits), 1);
     }
     assert_eq!(ask(&mut world, waiter, "06"), hex(ONE));

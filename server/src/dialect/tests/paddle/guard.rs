@@ -67,7 +67,7 @@ fn a_wait_for_a_value_already_fetched_is_held_until_the_next_write() {
     let [reader, writer] = after_a_fetch(&mut world);
     assert!(!wait(&mut world, reader, "/k"));
     world.advance(MILLISECOND * 39);
-    assert_eq!(world.replies(reader), []);
+    assert_eq!(world.replies(reader), b"");
     set(&mut world, writer, "/k", "new");
     assert_eq!(world.replies(reader), STOP_WAIT);
     assert_eq!(fetch(&mut world, reader, "/k"), "new");
@@ -75,7 +75,7 @@ fn a_wait_for_a_value_already_fetched_is_held_until_the_next_write() {
     // The hold's timer must not end the next wait.
     assert!(!wait(&mut world, reader, "/missing"));
     world.advance(MILLISECOND * 100);
-    assert_eq!(world.replies(reader), []);
+    assert_eq!(world.replies(reader), b"");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_hold_ends_after_40_ms_once_and_leaves_no_trace() {
     assert_eq!((world.used(Resource::Waits), world.used(Resource::Bytes)), (0, before));
 
     set(&mut world, writer, "/k", "new");
-    assert_eq!(world.replies(reader), []);
+    assert_eq!(world.replies(reader), b"");
     fetch(&mut world, reader, "/k");
     wait(&mut world, reader, "/k");
     world.close(reader);
@@ -144,7 +144,7 @@ fn a_gloo_rank_waits_for_its_own_groups_address_however_late() {
     set(&mut world, early, "/0", "early");
     assert!(!wait(&mut world, early, "/1"));
     world.advance(Duration::from_secs(60));
-    assert_eq!(world.replies(early), []);
+    assert_eq!(world.replies(early), b"");
 
     set(&mut world, late, "/1", "late");
     assert_eq!(world.replies(early), STOP_WAIT);

@@ -25,7 +25,7 @@ fn ranks<const N: usize>(world: &mut World) -> [Client; N] {
 #[track_caller]
 fn set(world: &mut World, client: Client, key: &str, value: &str) {
     let request = Request::Set { key: key.as_bytes(), value: value.as_bytes() };
-    assert_eq!(ask(world, client, request), []);
+    assert_eq!(ask(world, client, request), b"");
 }
 
 /// Returns whether it was answered at once.

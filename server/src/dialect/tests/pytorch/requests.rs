@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::super::world::hex;
 use super::{CANCELED, NOTHING, RELEASED, World, blob, number, request};
+use crate::dialect::tests::capture::hex;
 use crate::jobs::Reason;
 
 /// A 2.16 client with a world size, then `set("a", "1")` and `get("a")`, and the stock replies.
