@@ -10,9 +10,9 @@ pub mod bootstrap;
 mod limits;
 pub mod paddle;
 pub mod pytorch;
+pub mod relay;
 pub mod torch_npu;
 pub mod xgboost;
-pub mod relay;
 
 pub use blobs::{Blobs, Bookmark};
 pub use limits::{DecodeError, Limits, Measure};

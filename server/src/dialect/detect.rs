@@ -151,9 +151,9 @@ fn bootstrap(first: &[u8]) -> Fit {
 /// A size of at least 25, then a type.
 fn torch_npu(first: &[u8]) -> Fit {
     let size = any([byte_at(first, 0, 25..=255), not(bytes_at(first, 1, &[0; 3]))]);
-    // Type 0 with too few bytes for a message is as likely to be old PyTorch.
+    // Short of a whole message, type 0 is as likely to be old PyTorch, and type 1 a check-in.
     let is_long = if first.len() < 25 { Fit::SoFar } else { Fit::Yes };
-    let kind = any([byte_at(first, 8, 1..=8), all([bytes_at(first, 8, &[0]), is_long])]);
+    let kind = any([byte_at(first, 8, 2..=8), all([byte_at(first, 8, 0..=1), is_long])]);
     let fit = all([size, bytes_at(first, 4, &[0; 4]), kind]);
     // A client writes each request whole, so a few bytes are no sign of one.
     if first.len() < 8 { fit.min(Fit::Possible) } else { fit }

@@ -1,13 +1,6 @@
 //! Exchanges that were recorded from real clients.
 
-use super::world::World;
-
-/// Spaces are ignored.
-pub fn hex(text: &str) -> Vec<u8> {
-    let digits = text.replace(' ', "");
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    (0..digits.len()).step_by(2).map(byte).collect()
-}
+use super::world::{World, hex};
 
 /// Plays one connection's requests and expects their replies, both in hex: first with every
 /// request cut into pieces of each size, then with the whole stream cut once at each byte.

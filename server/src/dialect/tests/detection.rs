@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use muster_wire::pytorch::Encoder;
 
-use super::capture::hex;
-use super::world::World;
+use super::world::{World, hex};
 use crate::dialect::detect::{Detection, Opening, detect};
 use crate::jobs::Refusal;
 use crate::settings::Protocol;
@@ -161,6 +160,15 @@ fn a_check_in_may_have_any_magic() {
     for magic in magics {
         for payload_bytes in [64, 172, 176] {
             assert_opens(&check_in(magic, payload_bytes), Opening::Bootstrap);
+        }
+    }
+}
+
+#[test]
+fn a_check_in_is_not_guessed_at_between_its_fields() {
+    for magic in [0xdead_beef, 0x0280_0280_0280_0280] {
+        for cut in [8, 12] {
+            assert_eq!(detect(&check_in(magic, 64)[..cut], Protocol::Auto), Detection::Incomplete);
         }
     }
 }

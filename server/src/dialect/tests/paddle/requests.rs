@@ -5,8 +5,8 @@ use std::time::Duration;
 use muster_wire::paddle::{Request, STOP_WAIT};
 
 use super::{JOIN, ask, fetch, ranks, set, wait};
-use crate::dialect::tests::capture::{hex, replay_at_every_split};
-use crate::dialect::tests::world::World;
+use crate::dialect::tests::capture::replay_at_every_split;
+use crate::dialect::tests::world::{World, hex};
 use crate::jobs::{Reason, Refusal};
 use crate::settings::Protocol;
 use crate::store::Resource;

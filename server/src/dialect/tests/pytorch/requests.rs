@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::super::world::hex;
 use super::{CANCELED, NOTHING, RELEASED, World, blob, number, request};
-use crate::dialect::tests::capture::hex;
 use crate::jobs::Reason;
 
 /// A 2.16 client with a world size, then `set("a", "1")` and `get("a")`, and the stock replies.
@@ -166,7 +165,7 @@ fn what_came_before_a_refusal_is_served_and_what_came_after_is_not() {
 fn a_tls_client_is_sent_an_alert_so_that_it_does_not_retry() {
     let mut world = World::new();
     let client = world.connect();
-    world.send(client, &hex("16 0301 0200"));
+    world.send(client, &hex("16 0301 0200 01"));
     world.advance(std::time::Duration::from_secs(1));
     assert_eq!(world.replies(client), hex("15 0303 0002 02 46"));
     world.assert_refused(client, Reason::Tls);
