@@ -27,7 +27,9 @@ def run_job(python, address, offset):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize("python", ["torch-1.13", "torch-2.1", "torch-2.3", "torch-2.16"], indirect=True)
+@pytest.mark.parametrize(
+    "python", ["torch-1.13", "torch-2.1", "torch-2.3", "torch-2.16"], indirect=True
+)
 def test_a_job_runs_twice_in_a_row_on_one_port(python, io):
     with Musterd(io=io) as server:
         for launch in (1, 2):

@@ -23,7 +23,8 @@ results = {"add": store.add("a", 2), "swap": store.compare_set("a", "3", "new").
 # A release that came after the time-out would be read as part of the next reply.
 results["wait"] = attempt(store.wait, ["late"], timedelta(milliseconds=50))
 store.set("late", "here")
-store.set_timeout(timedelta(seconds=60))
+# In 1.13 a wait's time-out stays on the socket until the next wait.
+store.wait(["late"], timedelta(seconds=60))
 results["after"] = store.add("n", 7)
 
 if hasattr(store, "append"):

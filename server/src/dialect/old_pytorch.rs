@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use muster_wire::pytorch::{Decoder, Numbering, Opcode};
 
 use super::client::Progress;
+use super::detect::{Detection, Opening, detect};
 use super::pytorch::PyTorch;
 use super::{Context, Effect, Step};
 use crate::jobs::Refusal;
@@ -85,22 +86,35 @@ impl Doubt {
         }
     }
 
-    /// A client that deletes sends nothing until it is answered, so one byte past the key proves an
-    /// APPEND. Silence proves nothing, and a wrong guess would delete a key and garble the stream.
+    /// A client that deletes sends nothing until it is answered or times out, so a value after the
+    /// key proves an APPEND. Silence proves nothing, and a wrong guess would delete a key and garble
+    /// the stream.
     fn await_value(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Evidence, Refusal> {
         let as_delete = Decoder::new(Numbering::V2_0).decode(input, cx.limits)?;
         let Some((_, key_end)) = as_delete else { return Ok(Evidence::Awaited) };
-        if input.len() > key_end {
-            return Ok(Evidence::Proves21);
-        }
         let due = *self.value_due.get_or_insert(cx.now + VALUE_TIMEOUT);
-        if cx.now >= due {
-            return Err(Refusal::Protocol(
+        match is_a_value(&input[key_end..]) {
+            Some(true) => Ok(Evidence::Proves21),
+            None if cx.now < due => {
+                cx.effects.socket.push(Effect::Timer(due));
+                Ok(Evidence::Awaited)
+            }
+            _ => Err(Refusal::Protocol(
                 "it sent opcode 8, which is DELETE_KEY in PyTorch 1.13 and 2.0 but APPEND in 2.1; \
                  set the job's protocol to pytorch-2.0 or pytorch-2.1",
-            ));
+            )),
         }
-        cx.effects.socket.push(Effect::Timer(due));
-        Ok(Evidence::Awaited)
+    }
+}
+
+/// Whether `bytes` start a value, and cannot be the next request of a client that timed out.
+fn is_a_value(bytes: &[u8]) -> Option<bool> {
+    match bytes.get(1..8)? {
+        // As a request it would have a key of no bytes.
+        [0, 0, 0, 0, 0, 0, 0] => Some(true),
+        _ => match detect(bytes, Protocol::PyTorch20) {
+            Detection::Sure(opening) => Some(opening != Opening::OldPyTorch),
+            Detection::Leaning(_) | Detection::Incomplete => None,
+        },
     }
 }

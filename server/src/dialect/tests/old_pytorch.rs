@@ -83,6 +83,30 @@ fn an_unpinned_delete_of_2_0_is_refused_by_naming_the_setting_and_changes_nothin
 }
 
 #[test]
+fn the_request_after_a_delete_that_timed_out_is_not_taken_for_a_value() {
+    for next in [JOIN, SET, GET, WAIT, EIGHT, "06"] {
+        let mut world = World::new();
+        let client = join(&mut world);
+        ask(&mut world, client, EIGHT);
+        hex(next).chunks(1).for_each(|byte| world.send(client, byte));
+        world.advance(Duration::from_secs(2));
+        assert!(cause(&world, client).contains("protocol to pytorch-2.0"), "{next}");
+    }
+}
+
+#[test]
+fn an_append_is_applied_at_once_whatever_opcode_its_length_resembles() {
+    for length in (0..12).chain(256..268).chain([0x316, 0x1_0000]) {
+        let mut world = World::new();
+        let client = join(&mut world);
+        let value = [&(length as u64).to_le_bytes()[..], &vec![0; length]].concat();
+        world.send(client, &[&hex(EIGHT)[..], &value].concat());
+        assert!(world.job.store().contains(b"/a"), "{length}");
+        assert_eq!(ask(&mut world, client, GET), value);
+    }
+}
+
+#[test]
 fn an_appends_value_may_lag_a_little_or_after_proof_of_2_1_for_ever() {
     let multi_set = "0a 0000000000000000";
     let multi_get = "09 0000000000000000";
