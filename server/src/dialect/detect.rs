@@ -3,8 +3,8 @@
 
 use std::ops::RangeInclusive;
 
-use muster_wire::relay;
 use muster_wire::pytorch::{MAGIC, Opcode, STARTUP_KEY};
+use muster_wire::relay;
 
 use crate::settings::Protocol;
 

@@ -90,7 +90,7 @@ impl Paddle {
     pub fn leave(&mut self, cx: &mut Context<'_>) -> Progress<()> {
         let Some(client) = &mut self.client else { return Progress::Done(()) };
         match self.parked.take() {
-            Some(Parked { wait, held_until: None }) => client.abandon(wait, cx),
+            Some(Parked { wait, held_until: None }) => _ = client.abandon(wait, cx),
             Some(Parked { wait, .. }) => client.end_quietly(wait, cx),
             None => {}
         }

@@ -46,6 +46,7 @@ fn assert_opens(message: &[u8], opening: Opening) {
         Opening::OldPyTorch => &[Protocol::PyTorch20, Protocol::PyTorch21],
         Opening::Paddle => &[Protocol::Paddle, Protocol::PaddleLegacy],
         Opening::TorchNpu => &[Protocol::TorchNpu],
+        Opening::Relay => &[Protocol::PyTorch, Protocol::PyTorch20, Protocol::PyTorch21],
         Opening::XgBoost => &[Protocol::XgBoost],
         Opening::Bootstrap => &[Protocol::Bootstrap],
         _ => &[Protocol::PyTorch, Protocol::TorchNpu, Protocol::Bootstrap],
@@ -79,6 +80,7 @@ fn captured_openings_are_known_at_once() {
         (Opening::Paddle, "02000000 0200000000000000 2f6b".into()),
         (Opening::Paddle, "03000000 0200000000000000 2f6b 0200000000000000 6869".into()),
         (Opening::Paddle, "04000000 0200000000000000 2f6b".into()),
+        (Opening::Relay, "4d555354524c4159".into()),
         (Opening::XgBoost, "99ff0000".into()),
         (Opening::XgBoost, "99ff0000 27000000 7b2272616e6b223a30".into()),
         (
