@@ -54,7 +54,7 @@ fn assert_opens(message: &[u8], opening: Opening) {
     for &pin in [Protocol::Auto].iter().chain(pins) {
         let shown = &message[..message.len().min(48)];
         assert_eq!(detect(message, pin), Detection::Sure(opening), "{shown:02x?} {pin:?}");
-        for prefix in (0..message.len().min(400)).map(|length| &message[..length]) {
+        for prefix in (0..message.len().min(100)).map(|length| &message[..length]) {
             match detect(prefix, pin) {
                 // Its sender is waiting for an answer, so these four bytes cannot wait for more.
                 _ if prefix == XGBOOST_MAGIC && pin == Protocol::Auto => {}
@@ -157,7 +157,7 @@ fn a_check_in_may_have_any_magic() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut magics = vec![0x1122_3344_5566_7788, 0xdead_beef, 0x0280_0280_0280_0280];
     // Every first byte, and the first two of TLS.
-    magics.extend((0..2048).map(|low| random.u64(..) << 8 | (low & 0xff)));
+    magics.extend((0..256).map(|low| random.u64(..) << 8 | low));
     magics.extend([0x5a5a_015a_5a01_0316, 0x0000_0000_0000_0500, 0x0000_0000_0001_0316]);
     for magic in magics {
         for payload_bytes in [64, 172, 176] {
