@@ -18,6 +18,7 @@ mod server;
 pub mod settings;
 pub mod store;
 mod sync;
+mod systemd;
 mod tls;
 
 pub use process::main;

@@ -10,7 +10,7 @@ use signal_hook::iterator::Signals;
 
 use crate::settings::{Invocation, Settings};
 use crate::tls::Credentials;
-use crate::{Server, admin, host, logging, reactor};
+use crate::{Server, admin, host, logging, reactor, systemd};
 
 /// As for a bad flag. Any other failure is 1.
 const BAD_SETTINGS: u8 = 2;
@@ -37,6 +37,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     host::presize_descriptor_table();
     admin::install_recorder();
     let log = logging::start(settings.log_format, settings.log_level);
+    logging::capture_panics();
     report.log();
     let outcome = serve(&invocation, settings);
     drop(log);
@@ -48,16 +49,22 @@ fn serve(invocation: &Invocation, settings: Settings) -> Result<(), Box<dyn Erro
     metrics::describe_gauge!(LAST_RELOAD, "Whether the last SIGHUP's settings were accepted");
     last_reload().set(1);
     let server = Server::start(settings)?;
+    systemd::ready();
+    let health = server.reactors().health();
+    let _watchdog = systemd::Watchdog::start(move || health.check())?;
     for signal in &mut signals {
         if signal != SIGHUP {
             tracing::info!(target: "lifecycle", signal, "stopping");
+            systemd::stopping();
             break;
         }
+        systemd::reloading();
         let outcome = reload(invocation, &server);
         if let Err(error) = &outcome {
             tracing::error!(target: "lifecycle", %error, "reload failed; the old settings stay in force");
         }
         last_reload().set(u8::from(outcome.is_ok()));
+        systemd::ready();
     }
     Ok(())
 }

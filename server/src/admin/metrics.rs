@@ -111,6 +111,8 @@ fn traffic(out: &mut Exposition, reports: &[Stats]) {
     for &reason in Reason::ALL {
         refusals.series(&[("reason", reason.label())], sum(&|it| it.refusals[reason as usize]));
     }
+    out.counter("muster_panics_total", "Panics that were caught while serving a connection")
+        .value(sum(&|it| it.panics));
     out.counter("muster_connections_accepted_total", "Connections accepted on jobs' ports")
         .value(sum(&|it| it.accepted));
     out.counter("muster_received_bytes_total", "Bytes received on jobs' ports")

@@ -25,7 +25,7 @@ pub use metrics::install_recorder;
 use advertiser::Advertiser;
 
 use crate::jobs::Registry;
-use crate::reactor::Pool;
+use crate::reactor::{Health, Pool};
 use crate::settings::Settings;
 use crate::tls::Credentials;
 
@@ -78,6 +78,7 @@ impl Admin {
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("admin".into()).spawn(move || {
             runtime.spawn(http::serve(listener, state.clone()));
+            runtime.spawn(watch_reactors(state.jobs.host.health()));
             runtime.spawn(keep_house(state));
             runtime.block_on(stopped).ok();
             runtime.shutdown_background();
@@ -96,6 +97,14 @@ impl Drop for Admin {
             drop(stop);
             thread.join().ok();
         }
+    }
+}
+
+/// Apart from housekeeping, which a wedged reactor can hold up until it has been found out.
+async fn watch_reactors(health: Health) {
+    loop {
+        tokio::time::sleep(HOUSEKEEPING_INTERVAL).await;
+        health.check().ok();
     }
 }
 

@@ -48,11 +48,8 @@ fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply
 
 /// The admin address opens only once every job's port is bound, so healthy means ready too.
 fn health(state: &State) -> Reply {
-    match state.jobs.host.reports().iter().position(Option::is_none) {
-        None => Reply::text(StatusCode::OK, "ok\n".into()),
-        Some(reactor) => {
-            let message = format!("reactor {reactor} does not answer\n");
-            Reply::text(StatusCode::SERVICE_UNAVAILABLE, message)
-        }
+    match state.jobs.host.health().check() {
+        Ok(()) => Reply::text(StatusCode::OK, "ok\n".into()),
+        Err(ailment) => Reply::text(StatusCode::SERVICE_UNAVAILABLE, format!("{ailment}\n")),
     }
 }

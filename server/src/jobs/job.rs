@@ -42,6 +42,7 @@ pub struct Job {
     ranks: AtomicU32,
     requests: AtomicU64,
     ended: AtomicBool,
+    failed: AtomicBool,
     presence: Mutex<Presence>,
     /// Locked after `presence`, if both are.
     pub(super) communicators: Mutex<Communicators>,
@@ -91,6 +92,7 @@ impl Job {
             account,
             requests: AtomicU64::new(0),
             ended: AtomicBool::new(false),
+            failed: AtomicBool::new(false),
             presence: Mutex::new(presence),
             communicators: Mutex::default(),
             incidents: Mutex::default(),
@@ -271,6 +273,17 @@ impl Job {
     /// Comes before the reactors are told, so that a socket in the mail cannot outlive the job.
     pub fn mark_ended(&self) {
         self.ended.store(true, SeqCst);
+    }
+
+    /// Says that a bug may have left the job's state in any shape, so that the registry ends it.
+    /// Returns false if that was known.
+    pub fn mark_failed(&self) -> bool {
+        self.mark_ended();
+        !self.failed.swap(true, SeqCst)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(SeqCst)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -23,6 +23,7 @@ labels! {
         Finished => "finished",
         Expired => "expired",
         Replaced => "replaced",
+        Failed => "failed",
     }
 }
 
@@ -36,8 +37,11 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Never while a connection is open or a hold is live, however long they have been quiet.
+    /// Unless it has failed, never while a connection is open or a hold is live, however quiet.
     pub fn due_to_end(&self, job_idle: Duration, now: Instant) -> Option<EndReason> {
+        if self.job.has_failed() {
+            return Some(EndReason::Failed);
+        }
         if self.kind == Kind::Standing || self.holds.count() > 0 {
             return None;
         }

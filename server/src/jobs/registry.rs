@@ -5,6 +5,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -36,7 +37,7 @@ pub trait Host {
     fn serve(&self, job: Arc<Job>, listener: Self::Listener);
     /// Returns once the jobs' ports and connections are closed.
     fn close(&self, jobs: &[JobId]);
-    /// How many connections each reactor has.
+    /// How many connections each reactor has, or `usize::MAX` for one that does not answer.
     fn loads(&self) -> Vec<usize>;
 }
 
@@ -65,6 +66,7 @@ impl<H: Host> Registry<H> {
             history: History::default(),
             ports: Ports::new(settings.job_ports.clone(), settings.port_rest),
             draining: Vec::new(),
+            fallen: Vec::new(),
             homes: vec![0; settings.reactors],
         };
         let tenants = Tenants::new(account.clone());
@@ -199,7 +201,7 @@ impl<H: Host> Registry<H> {
             let mut due = Vec::new();
             for (place, lease) in &mut sitting.roll.live {
                 lease.holds.lapse(sitting.now);
-                if lease.kind == Kind::Standing {
+                if lease.kind == Kind::Standing && !lease.job.has_failed() {
                     lease.job.clear_if_idle(self.settings.standing_idle, sitting.now);
                 }
                 let reason = lease.due_to_end(self.settings.job_idle, sitting.now);
@@ -214,7 +216,24 @@ impl<H: Host> Registry<H> {
             job.drop_abandoned_communicators(self.host.now());
             job.free_retired_stores();
         }
+        self.reopen_fallen();
         self.free_drained();
+    }
+
+    /// A standing job that failed starts again as a new job, so that none of its state survives.
+    fn reopen_fallen(&self) {
+        let fallen = std::mem::take(&mut self.roll.lock().fallen);
+        for charter in fallen {
+            let (job, address) = (&charter.name, charter.address);
+            let bound = self.host.bind(address).map_err(|it| JobError::Unavailable(it.to_string()));
+            match bound.and_then(|bound| self.add_standing(&charter.options, bound)) {
+                Ok(_) => tracing::info!(target: "lifecycle", job, %address, "listening again"),
+                Err(error) => {
+                    tracing::error!(job, %error, "cannot reopen a standing job for now");
+                    self.roll.lock().fallen.push(charter);
+                }
+            }
+        }
     }
 
     /// Runs `business` with the registry locked, and then winds up the jobs that it ended.
@@ -229,7 +248,9 @@ impl<H: Host> Registry<H> {
         if !ended.is_empty() {
             // Before the connections close, while the waits are still there to be seen.
             for (job, record) in &ended {
-                record.diagnosis.get_or_init(|| self.examine(job));
+                // A job that failed may panic again here, and the others must still be closed.
+                let examine = || record.diagnosis.get_or_init(|| self.examine(job));
+                catch_unwind(AssertUnwindSafe(examine)).ok();
             }
             let ids: Vec<_> = ended.into_iter().map(|(job, _)| job.charter.id).collect();
             self.host.close(&ids);
@@ -323,8 +344,9 @@ impl<H: Host> Registry<H> {
         (listener, address): (H::Listener, SocketAddr),
     ) -> &'s Lease {
         let (homes, loads) = (&mut sitting.roll.homes, self.host.loads());
-        let home =
-            (0..homes.len()).min_by_key(|&it| loads[it] + homes[it] * JOB_WEIGHT).unwrap_or(0);
+        let home = (0..homes.len())
+            .min_by_key(|&it| loads[it].saturating_add(homes[it] * JOB_WEIGHT))
+            .unwrap_or(0);
         homes[home] += 1;
         let (id, reactors) = (fastrand::u64(..), homes.len());
         let charter = Charter { id, name: name.into(), address, options, home, reactors };
@@ -351,7 +373,10 @@ impl<H: Host> Registry<H> {
         let summary = lease.summary().ended(reason, self.host.wall_clock());
         lease.job.mark_ended();
         roll.homes[lease.job.charter.home] -= 1;
-        roll.ports.give_back(summary.port, &summary.tenant, sitting.now);
+        match lease.kind {
+            Kind::Leased => roll.ports.give_back(summary.port, &summary.tenant, sitting.now),
+            Kind::Standing => roll.fallen.push(lease.job.charter.clone()),
+        }
         roll.draining.push(lease.job.clone());
         sitting.ended.push((lease.job, roll.history.push(summary.clone())));
         let Summary { name, tenant, id, .. } = &summary;

@@ -8,7 +8,7 @@ use super::lease::{Kind, Lease};
 use super::ports::Ports;
 use super::request::NAME_BYTES_MAX;
 use super::tenants::DEFAULT_TENANT;
-use super::{Caller, Job, JobError};
+use super::{Caller, Charter, Job, JobError};
 
 /// A job's name, then its tenant's.
 pub type Place = (String, String);
@@ -29,6 +29,8 @@ pub struct Roll {
     /// Ended jobs that a reactor may still refer to. Freeing a large store takes a while, so the
     /// last reference must be ours.
     pub draining: Vec<Arc<Job>>,
+    /// Standing jobs that have failed, and whose ports are yet to be opened again.
+    pub fallen: Vec<Charter>,
     /// By reactor: how many jobs have their home there.
     pub homes: Vec<usize>,
 }

@@ -67,6 +67,15 @@ pub fn start(format: LogFormat, level: Level) -> LogGuard {
     }
 }
 
+/// The default report goes straight to standard error, where a stalled reader would block it.
+pub fn capture_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        let (thread, cause) = (thread::current(), panic.payload_as_str());
+        let source = panic.location().map(ToString::to_string);
+        tracing::error!(thread = thread.name(), source, cause, "panic, which is a bug in Muster");
+    }));
+}
+
 const LOST_LINES: &str = "muster_log_lines_dropped_total";
 
 #[derive(Clone, Copy)]

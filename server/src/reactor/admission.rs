@@ -36,7 +36,11 @@ impl Reactor {
             lane.job.account.used(Resource::Connections) > self.shared.spread_after as u64;
         match &mut lane.listener {
             Some(listener) if is_large && lane.job.charter.options.spread => {
-                listener.dealt_to = (listener.dealt_to + 1) % self.shared.handles.len();
+                let handles = &self.shared.handles;
+                let mut in_turn =
+                    (1..=handles.len()).map(|n| (listener.dealt_to + n) % handles.len());
+                let well = in_turn.find(|&reactor| handles[reactor].pulse.is_well());
+                listener.dealt_to = well.unwrap_or(self.index);
                 listener.dealt_to
             }
             _ => self.index,

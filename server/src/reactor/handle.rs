@@ -10,6 +10,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Stats;
+use super::health::Pulse;
 use super::mailbox::Mailbox;
 use crate::jobs::{Job, JobId};
 use crate::store::{Address, Charge};
@@ -43,6 +44,7 @@ pub struct Handle {
     mailbox: Mailbox<Message>,
     doorbell: OwnedFd,
     connections: AtomicUsize,
+    pub pulse: Pulse,
 }
 
 impl Handle {
@@ -51,16 +53,31 @@ impl Handle {
             mailbox: Mailbox::default(),
             doorbell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             connections: AtomicUsize::new(0),
+            pulse: Pulse::new(),
         })
     }
 
     pub fn post(&self, batch: impl IntoIterator<Item = Message>) {
+        self.mailbox.post(batch, || self.ring());
+        if self.pulse.is_dead() {
+            self.collect(&mut Vec::new());
+        }
+    }
+
+    pub fn ring(&self) {
         // The write fails only if the count is about to overflow, and then it is ringing already.
-        self.mailbox.post(batch, || _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes()));
+        rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes()).ok();
+    }
+
+    /// Mail is dropped from now on, which closes the sockets in it and frees whoever awaits it.
+    pub fn mark_dead(&self) {
+        self.pulse.stop();
+        self.collect(&mut Vec::new());
     }
 
     pub fn collect(&self, empty: &mut Vec<Message>) {
         self.mailbox.collect(empty, || _ = rustix::io::read(&self.doorbell, &mut [0_u8; 8]));
+        self.pulse.answer();
     }
 
     pub fn doorbell(&self) -> BorrowedFd<'_> {

@@ -75,6 +75,10 @@ impl Lanes {
         lane
     }
 
+    pub fn indices(&self) -> impl Iterator<Item = usize> {
+        self.by_job.values().copied()
+    }
+
     pub fn get_mut(&mut self, lane: usize) -> Option<&mut Lane> {
         self.lanes.get_mut(lane)
     }

@@ -12,12 +12,10 @@ use parking_lot::Mutex;
 
 use super::driver::{Driver, Epoll, Uring};
 use super::handle::{Handle, Message};
+use super::health::{ANSWER_TIMEOUT, Health};
 use super::{Reactor, Shared, Stats, socket};
 use crate::jobs::{Host, Job, JobId};
 use crate::settings::{Protocol, Settings};
-
-/// A turn takes milliseconds, so a reactor that does not answer in this time is wedged.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 labels! {
     pub enum DriverKind {
@@ -83,6 +81,10 @@ impl Pool {
         self.kind
     }
 
+    pub fn health(&self) -> Health {
+        Health(self.shared.clone())
+    }
+
     /// Says that this server listens on `address`.
     pub fn never_dial(&self, address: SocketAddr) {
         self.shared.own_ports.insert(address);
@@ -92,21 +94,22 @@ impl Pool {
     pub fn reports(&self) -> Vec<Option<Stats>> {
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         let mut unanswered = self.unanswered.lock();
-        let threads = self.threads.lock().iter().map(JoinHandle::is_finished).collect::<Vec<_>>();
+        let is_well = |index: usize| self.shared.handles[index].pulse.is_well();
         for (index, answer) in unanswered.iter_mut().enumerate() {
             answer.take_if(|late| late.try_recv().is_ok());
-            if answer.is_none() && threads.get(index) == Some(&false) {
+            if answer.is_none() && is_well(index) {
                 let (asker, receiver) = mpsc::channel();
                 self.shared.handles[index].post([Message::Report(asker)]);
                 *answer = Some(receiver);
             }
         }
-        let collect = |answer: &mut Option<Receiver<Stats>>| {
-            let report = answer.as_ref()?.recv_timeout(deadline - Instant::now());
+        let collect = |(index, answer): (usize, &mut Option<Receiver<Stats>>)| {
+            let report =
+                answer.as_ref().filter(|_| is_well(index))?.recv_timeout(deadline - Instant::now());
             answer.take_if(|_| !matches!(report, Err(RecvTimeoutError::Timeout)));
             report.ok()
         };
-        unanswered.iter_mut().map(collect).collect()
+        unanswered.iter_mut().enumerate().map(collect).collect()
     }
 
     /// Returns once the reactor has no operation under way, or `None` if it is dead or wedged.
@@ -120,8 +123,11 @@ impl Pool {
     pub fn stop(&self) {
         let threads = std::mem::take(&mut *self.threads.lock());
         self.shared.handles.iter().for_each(|handle| handle.post([Message::Stop]));
-        // A reactor that panicked has said so already.
-        threads.into_iter().for_each(|thread| drop(thread.join()));
+        for (thread, handle) in threads.into_iter().zip(&self.shared.handles) {
+            if handle.pulse.is_well() {
+                thread.join().ok();
+            }
+        }
     }
 }
 
@@ -149,10 +155,11 @@ impl Host for Pool {
         self.shared.handles[job.charter.home].post([Message::Listen(job, listener)]);
     }
 
-    /// Gives up waiting for a reactor that is wedged.
+    /// Does not wait for a reactor that is wedged.
     fn close(&self, jobs: &[JobId]) {
         let (done, all_done) = mpsc::channel();
         for handle in &self.shared.handles {
+            let done = if handle.pulse.is_well() { done.clone() } else { mpsc::channel().0 };
             handle.post(jobs.iter().map(|&job| Message::End(job, done.clone())));
         }
         drop(done);
@@ -160,7 +167,8 @@ impl Host for Pool {
     }
 
     fn loads(&self) -> Vec<usize> {
-        self.shared.handles.iter().map(Handle::connections).collect()
+        let load = |it: &Handle| if it.pulse.is_well() { it.connections() } else { usize::MAX };
+        self.shared.handles.iter().map(load).collect()
     }
 }
 
@@ -181,7 +189,5 @@ fn run(
         Err(error) => return drop(started.send(Err(error))),
     };
     started.send(Ok(())).ok();
-    if let Err(error) = Reactor::new(index, shared.clone()).run(&mut driver) {
-        tracing::error!(reactor = index, %error, "a reactor has failed");
-    }
+    Reactor::new(index, shared.clone()).run_to_the_end(&mut driver);
 }

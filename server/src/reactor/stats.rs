@@ -60,6 +60,7 @@ pub struct Stats {
     pub parked: Durations,
     /// By [`Reason`].
     pub refusals: [u64; Reason::ALL.len()],
+    pub panics: u64,
     pub accepted: u64,
     pub bytes_received: u64,
     pub bytes_sent: u64,

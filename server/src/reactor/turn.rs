@@ -55,7 +55,7 @@ impl Reactor {
             }
             let Some(&index) = self.lanes[lane].ready.front() else { break };
             let must_yield = self.lanes[lane].streak >= STREAK_MAX;
-            let visit = self.visit(driver, index, must_yield, budget);
+            let visit = self.visit_guarded(driver, index, must_yield, budget);
 
             let lane = &mut self.lanes[lane];
             if visit == Visit::Unfinished {

@@ -1,0 +1,113 @@
+//! Whether each reactor still answers. Finding out never waits for one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Shared;
+
+/// A turn takes milliseconds, so a reactor that does not answer in this time is wedged.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+const ANSWERED: u8 = 0;
+const ASKED: u8 = 1;
+const WEDGED: u8 = 2;
+const DEAD: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Ailment {
+    #[error("reactor {0} does not answer")]
+    Wedged(usize),
+    #[error("reactor {0} has died")]
+    Dead(usize),
+}
+
+/// Others move it from answered to asked to wedged. Only the reactor moves it back, or to dead.
+pub struct Pulse {
+    state: AtomicU8,
+    asked_at: Mutex<Instant>,
+}
+
+impl Pulse {
+    pub fn new() -> Self {
+        Self { state: AtomicU8::new(ANSWERED), asked_at: Mutex::new(Instant::now()) }
+    }
+
+    /// Asks with `ring` if the last question was answered. Returns true on finding it wedged.
+    fn ask(&self, now: Instant, ring: impl FnOnce()) -> bool {
+        let advance = |from, to| self.state.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
+        let mut asked_at = self.asked_at.lock();
+        if advance(ANSWERED, ASKED) {
+            *asked_at = now;
+            ring();
+        }
+        now - *asked_at >= ANSWER_TIMEOUT && advance(ASKED, WEDGED)
+    }
+
+    /// Call after silencing the doorbell, so that a later question rings it again.
+    #[inline]
+    pub fn answer(&self) {
+        if matches!(self.state.load(SeqCst), ASKED | WEDGED) {
+            self.state.store(ANSWERED, SeqCst);
+        }
+    }
+
+    pub fn stop(&self) {
+        self.state.store(DEAD, SeqCst);
+    }
+
+    /// As of the last check.
+    #[inline]
+    pub fn is_well(&self) -> bool {
+        self.state.load(SeqCst) < WEDGED
+    }
+
+    #[inline]
+    pub fn is_dead(&self) -> bool {
+        self.state.load(SeqCst) == DEAD
+    }
+}
+
+#[derive(Clone)]
+pub struct Health(pub(super) Arc<Shared>);
+
+impl Health {
+    /// One check asks and a later one judges, so somebody must check regularly.
+    pub fn check(&self) -> Result<(), Ailment> {
+        let (now, handles) = (Instant::now(), &self.0.handles);
+        for (reactor, handle) in handles.iter().enumerate() {
+            if handle.pulse.ask(now, || handle.ring()) {
+                tracing::error!(reactor, "a reactor does not answer, and is given no new work");
+            }
+        }
+        match handles.iter().position(|handle| !handle.pulse.is_well()) {
+            None => Ok(()),
+            Some(reactor) if handles[reactor].pulse.is_dead() => Err(Ailment::Dead(reactor)),
+            Some(reactor) => Err(Ailment::Wedged(reactor)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unanswered_question_makes_a_reactor_wedged() {
+        let (pulse, much_later) = (Pulse::new(), Instant::now() + 100 * ANSWER_TIMEOUT);
+        let mut rings = 0;
+        assert!(!pulse.ask(much_later, || rings += 1));
+        assert!(!pulse.ask(much_later + ANSWER_TIMEOUT / 2, || rings += 1));
+        assert!(pulse.is_well());
+        assert!(pulse.ask(much_later + ANSWER_TIMEOUT, || rings += 1));
+        assert_eq!((pulse.is_well(), rings), (false, 1));
+
+        pulse.answer();
+        assert!(pulse.is_well());
+        pulse.stop();
+        pulse.answer();
+        assert!(pulse.is_dead());
+    }
+}
