@@ -7,5 +7,6 @@ from harness.processes import binary, run
 
 def test_a_boot_storm_of_16384_ranks_completes(io):
     report = json.loads(run(binary("bench"), "--ranks", 16384, "--io", io, "--json"))
-    assert (report["scenario"], report["ranks"]) == ("boot", 16384)
-    assert report["server_io"] == report["generator_io"] == io
+    [result] = report["results"]
+    assert (result["scenario"], result["ranks"]) == ("boot", 16384)
+    assert result["runs"][0]["server_io"] == report["setup"]["generator_io"] == io

@@ -1,84 +1,185 @@
 //! The command line.
 
-use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
+use clap::{CommandFactory, Parser, value_parser};
 
+use crate::driver::IoChoice;
+use crate::host::Cpus;
+use crate::report::Case;
 use crate::scenario::Scenario;
+use crate::server::Spec;
+use crate::slice::Slice;
 
 /// Longer than any run, and short enough to add to any clock.
-const TIMEOUT_MAX: Duration = Duration::from_hours(24);
+const DURATION_MAX: Duration = Duration::from_hours(24);
+/// Of all jobs together. Far above any job, and far below what overflows a count.
+const RANKS_MAX: i64 = 1 << 24;
+const THREADS_MAX: i64 = 1024;
+const QUIET_RANKS_MAX: i64 = 1024;
 
-/// Brings up many ranks against a rendezvous store, each on a TCP connection of its own, checks
-/// every reply, and reports how long they took.
+/// Brings up many ranks against rendezvous stores, each rank on a TCP connection of its own, checks
+/// every reply, and reports how long they took and what they cost the server.
 #[derive(Debug, Parser)]
-#[command(name = "bench", version)]
+#[command(name = "bench", version, arg_required_else_help = true)]
 pub struct Arguments {
-    /// How many ranks to bring up
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub ranks: u32,
+    /// How many ranks a job has; a list runs each size [default: the scenario's usual size]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=RANKS_MAX))]
+    pub ranks: Vec<u32>,
 
-    /// What each rank does
-    #[arg(long, value_name = "NAME", value_enum, default_value_t = Scenario::Boot)]
-    pub scenario: Scenario,
+    /// What each rank does; a list runs each
+    #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "boot")]
+    pub scenario: Vec<Scenario>,
 
-    /// The store to drive, Muster or PyTorch's own; without it, bench starts a server
-    #[arg(long, value_name = "HOST:PORT")]
-    pub target: Option<String>,
+    /// How many such jobs start at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=RANKS_MAX))]
+    pub jobs: u32,
 
-    /// The I/O driver, for the ranks and for bench's own server
-    #[arg(long, value_name = "DRIVER", value_enum, default_value_t = IoChoice::Auto)]
+    /// Spread the ranks' arrivals evenly over this time
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+    pub arrive_over: Duration,
+
+    /// How long nccl and torchrun go on polling once they are ready
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
+    pub hold: Duration,
+
+    /// Beside the storm, boot a job of N ranks again and again, and time it
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=QUIET_RANKS_MAX))]
+    pub quiet_job: Option<u32>,
+
+    /// A server to start anew for each run; repeat to compare [default: muster]
+    ///
+    /// muster[,io=DRIVER][,reactors=N][,path=MUSTERD][,name=NAME] or
+    /// stock[,python=PATH][,name=NAME]. Ratios are to the first
+    #[arg(long, value_name = "SPEC", value_parser = Spec::parse_server, help_heading = "Servers")]
+    server: Vec<Spec>,
+
+    /// A running store, Muster or PyTorch's own; repeat to compare
+    ///
+    /// Add ,admin=HOST:PORT to lease jobs from Muster, and ,name=NAME to name it
+    #[arg(long, value_name = "HOST:PORT", value_parser = Spec::parse_target, help_heading = "Servers")]
+    target: Vec<Spec>,
+
+    /// How many runs to make against each server, interleaved
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..), help_heading = "Servers")]
+    pub runs: u32,
+
+    /// Pin the servers that bench starts to these cores, as in 0-3,8
+    #[arg(long, value_name = "CORES", help_heading = "Servers")]
+    pub server_cpus: Option<Cpus>,
+
+    /// Run everything in a new network namespace, with long listen queues
+    #[arg(long, conflicts_with = "target", help_heading = "Servers")]
+    pub isolate: bool,
+
+    /// The I/O driver of the ranks, and of a Muster server that names none
+    #[arg(long, value_name = "DRIVER", default_value = "auto", help_heading = "Generator")]
     pub io: IoChoice,
 
-    /// Fail if the ranks are not all ready by then, as in 30s or 5m
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_timeout)]
+    /// How many threads play the ranks [default: one a core; half, if shared with the server]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=THREADS_MAX), help_heading = "Generator")]
+    pub threads: Option<u16>,
+
+    /// Pin bench to these cores
+    #[arg(long, value_name = "CORES", help_heading = "Generator")]
+    pub load_cpus: Option<Cpus>,
+
+    /// Connect from these addresses of this host, in turn
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', help_heading = "Generator")]
+    pub source: Vec<IpAddr>,
+
+    /// Play only the Ith of N equal parts of the ranks; other hosts play the rest
+    #[arg(long, value_name = "I/N", requires_all = ["target", "meet"], conflicts_with = "server", help_heading = "Generator")]
+    pub slice: Option<Slice>,
+
+    /// A name that all slices give, and that no earlier run on the target had
+    #[arg(long, value_name = "NAME", requires = "slice", help_heading = "Generator")]
+    pub meet: Option<String>,
+
+    /// Fail if a run is not over by then, as in 30s or 5m
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_positive, help_heading = "Generator")]
     pub timeout: Duration,
 
+    /// Find how many ranks are ready within this time, doubling them up to --ranks
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive, conflicts_with = "slice", help_heading = "Report")]
+    pub sweep: Option<Duration>,
+
+    /// Run nothing: report from these JSON reports, which are one whole or all its slices
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["ranks", "scenario", "server", "target", "sweep", "runs", "jobs"], help_heading = "Report")]
+    pub merge: Vec<PathBuf>,
+
     /// Print the report as one line of JSON
-    #[arg(long)]
+    #[arg(long, help_heading = "Report")]
     pub json: bool,
+
+    /// Also write the report as one self-contained page with plots
+    #[arg(long, value_name = "FILE", help_heading = "Report")]
+    pub html: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum IoChoice {
-    /// io_uring where the host allows it, and epoll elsewhere
-    Auto,
-    /// io_uring, or fail
-    Uring,
-    /// epoll
-    Epoll,
-}
+impl Arguments {
+    /// Exits with a message if they are bad.
+    pub fn read() -> Self {
+        let arguments = Self::parse();
+        if let Err(error) = arguments.check() {
+            Self::command().error(clap::error::ErrorKind::ValueValidation, error).exit();
+        }
+        arguments
+    }
 
-/// What an [`IoChoice`] came to.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Driver {
-    Uring,
-    Epoll,
-}
+    pub fn servers(&self) -> Vec<Spec> {
+        let mut servers = [&self.server[..], &self.target].concat();
+        if servers.is_empty() {
+            servers.push(Spec::parse_server("muster").expect("it is valid"));
+        }
+        servers
+    }
 
-impl fmt::Display for Driver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Uring => "io_uring",
-            Self::Epoll => "epoll",
-        })
+    pub fn cases(&self) -> Vec<Case> {
+        let cases_of = |&scenario: &Scenario| {
+            let usual = self.ranks.is_empty().then_some(scenario.usual_ranks());
+            let sizes = self.ranks.iter().copied().chain(usual);
+            sizes.map(move |ranks| Case { scenario, ranks, jobs: self.jobs })
+        };
+        self.scenario.iter().flat_map(cases_of).collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        let cases = self.cases();
+        for (index, case) in cases.iter().enumerate() {
+            let total = i64::from(case.ranks) * i64::from(case.jobs);
+            ensure!(total <= RANKS_MAX, "{case} is more than {RANKS_MAX} ranks in all");
+            let slices = self.slice.map_or(1, |slice| slice.count);
+            ensure!(slices <= case.ranks, "{case} cannot be cut into {slices} slices");
+            ensure!(!cases[..index].contains(case), "{case} is asked for twice");
+        }
+        let names = Vec::from_iter(self.servers().into_iter().map(|spec| spec.name));
+        for (index, name) in names.iter().enumerate() {
+            ensure!(
+                !names[..index].contains(name),
+                "two servers are called {name}; add ,name=NAME"
+            );
+        }
+        ensure!(self.arrive_over < self.timeout, "--timeout must be longer than --arrive-over");
+        if let Some(within) = self.sweep {
+            ensure!(self.ranks.len() <= 1, "--sweep takes one --ranks, the size that you want");
+            ensure!(within < self.timeout, "--timeout must be longer than --sweep");
+        }
+        Ok(())
     }
 }
 
-/// How `value` is written on the command line.
-pub fn spelling(value: impl ValueEnum) -> String {
-    value.to_possible_value().expect("no value is skipped").get_name().to_owned()
+fn parse_duration(text: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(duration <= DURATION_MAX, "at most {}", humantime::format_duration(DURATION_MAX));
+    Ok(duration)
 }
 
-fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
-    let timeout = humantime::parse_duration(text)?;
-    let longest = humantime::format_duration(TIMEOUT_MAX);
-    anyhow::ensure!(
-        !timeout.is_zero() && timeout <= TIMEOUT_MAX,
-        "must be above 0, up to {longest}"
-    );
-    Ok(timeout)
+fn parse_positive(text: &str) -> Result<Duration> {
+    let duration = parse_duration(text)?;
+    ensure!(!duration.is_zero(), "must be above 0");
+    Ok(duration)
 }

@@ -1,78 +1,79 @@
 //! `bench`: brings up many ranks against a store, checks every reply, and reports how long it took.
+//!
+//! A `scenario` is written as a `script`, which does no I/O; the `generator` plays it over real
+//! connections. A `trial` is one such storm against one `server`, with a `bystander` beside it. The
+//! `rig` orders trials into comparisons, and `report` gives the results their forms.
 
 mod arguments;
+mod bystander;
+mod driver;
 mod generator;
 mod host;
+mod latency;
 mod report;
+mod rig;
 mod scenario;
+mod script;
 mod server;
-mod socket;
-mod timings;
+mod slice;
+mod sweep;
+mod sys;
+mod trial;
 
+use std::fs::{self, File};
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::Parser;
 
 use crate::arguments::Arguments;
-use crate::generator::Generator;
 use crate::report::Report;
-use crate::server::OwnServer;
+use crate::rig::Rig;
 
 fn main() -> ExitCode {
-    server::serve_if_asked()
-        .unwrap_or_else(|| run(&Arguments::parse()).map(|()| ExitCode::SUCCESS))
-        .unwrap_or_else(|error| {
+    server::serve_if_asked().unwrap_or_else(|| match run(Arguments::read()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("bench: {error:#}");
             ExitCode::FAILURE
-        })
+        }
+    })
 }
 
-fn run(arguments: &Arguments) -> Result<()> {
-    let deadline = Instant::now() + arguments.timeout;
-    let time_left = || deadline.saturating_duration_since(Instant::now());
-
-    host::make_room(arguments.ranks)?;
-    let generator = Generator::new(arguments.io, arguments.ranks)?;
-    let (address, own_server) = match &arguments.target {
-        Some(target) => {
-            let address = locate(target, time_left());
-            (address.with_context(|| format!("cannot reach the target {target}"))?, None)
-        }
-        None => {
-            let server = OwnServer::start(arguments.io, arguments.ranks, time_left())?;
-            (server.address, Some(server))
-        }
+fn run(arguments: Arguments) -> Result<()> {
+    let (as_json, page) = (arguments.json, arguments.html.clone());
+    let unwritable = |page: &Path| format!("cannot write {}", page.display());
+    if let Some(page) = &page {
+        // Better to learn of a bad path now than after the runs.
+        File::options().create(true).append(true).open(page).with_context(|| unwritable(page))?;
+    }
+    let report = match &arguments.merge[..] {
+        [] => measure(&Rig::new(arguments)?)?,
+        paths => report::merge(paths)?,
     };
-
-    let storm = generator.run(arguments.scenario, arguments.ranks, address, time_left())?;
-    let report = Report {
-        scenario: arguments.scenario,
-        ranks: arguments.ranks,
-        target: arguments.target.clone(),
-        server_io: own_server.map(|server| server.driver),
-        generator_io: generator.driver(),
-        ready_seconds: storm.ready_after.as_secs_f64(),
-        connect_retries: storm.connect_retries,
-        phases: storm.phases,
-    };
-    let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
-    writeln!(std::io::stdout(), "{text}").context("cannot write the report")
+    let text = if as_json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
+    let printed = std::io::stdout().write_all(text.as_bytes()).context("cannot write the report");
+    if let Some(page) = &page {
+        fs::write(page, report.page()).with_context(|| unwritable(page))?;
+    }
+    printed
 }
 
-/// The first of the target's addresses that listens. Finding it once keeps look-ups out of the
-/// timings, and a mistyped target from being dialled by every rank until the time-out.
-fn locate(target: &str, timeout: Duration) -> Result<SocketAddr> {
-    let addresses = Vec::from_iter(target.to_socket_addrs()?);
-    let mut failure = std::io::Error::other("the name has no address");
-    for address in &addresses {
-        match TcpStream::connect_timeout(address, timeout / addresses.len() as u32) {
-            Ok(_) => return Ok(*address),
-            Err(error) => failure = error,
+fn measure(rig: &Rig) -> Result<Report> {
+    let cases = rig.arguments.cases();
+    let (mut results, mut sweeps) = (Vec::new(), Vec::new());
+    if let Some(within) = rig.arguments.sweep {
+        for case in cases {
+            let (outcomes, answers) = sweep::sweep(rig, case, within)?;
+            results.extend(outcomes);
+            sweeps.extend(answers);
+        }
+    } else {
+        rig.limits.make_room(cases.iter().map(|&case| rig.ranks_here(case)).max().unwrap_or(0))?;
+        for case in cases {
+            results.extend(rig.compare(case, &rig.servers).map_err(|(_, error)| error)?);
         }
     }
-    Err(failure.into())
+    Ok(Report::new(rig.describe(), results, sweeps))
 }

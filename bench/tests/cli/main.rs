@@ -2,9 +2,7 @@
 
 mod faulty_store;
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Output, Stdio};
-use std::sync::mpsc;
+use std::process::{Command, Output};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType};
@@ -46,22 +44,18 @@ fn assert_fails(mut command: Command, phrase: &str) {
 }
 
 fn assert_boots_on(io: &str) {
-    let mut report = report(&format!("--ranks 600 --io {io}"));
-    assert!(report["ready_seconds"].take().is_f64());
-    assert!(report["connect_retries"].take().is_u64());
-    let phases = report["phases"].take();
-    let rest = json!({
-        "scenario": "boot", "ranks": 600, "target": null, "server_io": io, "generator_io": io,
-        "ready_seconds": null, "connect_retries": null, "phases": null,
-    });
-    assert_eq!(report, rest);
+    let report = report(&format!("--ranks 600 --io {io} --threads 3"));
+    let (result, run) = (&report["results"][0], &report["results"][0]["runs"][0]);
+    assert_eq!((&result["scenario"], &result["ranks"]), (&json!("boot"), &json!(600)));
+    assert_eq!((&report["setup"]["generator_io"], &run["server_io"]), (&json!(io), &json!(io)));
+    assert!(run["server_cpu_seconds"].as_f64().unwrap() > 0.0);
 
-    let phases = phases.as_array().unwrap();
+    let phases = run["phases"].as_array().unwrap();
     let names = Vec::from_iter(phases.iter().map(|phase| &phase["name"]));
     assert_eq!(names, ["connect", "check_in", "get_id", "get_neighbor", "barrier"]);
-    for phase in phases {
+    for times in phases.iter().chain([&run["bystander"]]) {
         let figures = ["p50_seconds", "p90_seconds", "p99_seconds", "max_seconds"];
-        assert!(figures.map(|name| phase[name].as_f64().unwrap()).is_sorted(), "{phase}");
+        assert!(figures.map(|name| times[name].as_f64().unwrap()).is_sorted(), "{times}");
     }
 }
 
@@ -78,8 +72,7 @@ fn ranks_boot_on_epoll() {
 #[test]
 fn one_rank_is_its_own_neighbor() {
     let table = printed(bench("--ranks 1 --scenario boot"));
-    assert!(table.starts_with("boot: 1 ranks ready in "), "{table}");
-    assert!(table.lines().last().unwrap().starts_with("barrier "), "{table}");
+    assert!(table.contains("\nboot, 1 rank\n") && table.contains(" barrier "), "{table}");
 }
 
 #[test]
@@ -91,7 +84,11 @@ fn a_target_that_keeps_its_keys_can_be_used_again() {
     bystander.add("bystander", 1).unwrap();
     for _ in 0..2 {
         let report = report(&format!("--ranks 20 --target {target}"));
-        assert_eq!((&report["target"], &report["server_io"]), (&json!(target), &Value::Null));
+        let result = &report["results"][0];
+        assert_eq!(
+            (&result["server"], &result["server_cpu_seconds"]),
+            (&json!(target), &Value::Null)
+        );
     }
     assert_eq!(bystander.check_in().unwrap(), 41);
 }
@@ -128,29 +125,24 @@ fn a_target_that_does_not_listen_is_named() {
 
 #[test]
 fn a_low_soft_limit_is_raised_and_a_low_hard_one_is_explained() {
-    assert!(printed(bench_under("-S -n 64", "--ranks 200")).contains("200 ranks ready"));
-    assert_fails(bench_under("-n 300", "--ranks 200"), "is 300, and 456 are needed");
+    assert!(printed(bench_under("-S -n 64", "--ranks 200")).contains("boot, 200 ranks"));
+    assert_fails(bench_under("-n 300", "--ranks 200 --threads 1"), "is 300, and 465 are needed");
 }
 
-/// A shell stands in for bench, which might finish before it could be killed.
 #[test]
-fn the_server_dies_with_a_parent_that_is_killed() {
-    let script = "\"$0\" --serve-for-parent $$ --listen 127.0.0.1:0 --admin 127.0.0.1:0 & wait";
-    let mut parent =
-        Command::new("sh").args(["-c", script, BENCH]).stderr(Stdio::piped()).spawn().unwrap();
-    let mut log = BufReader::new(parent.stderr.take().unwrap()).lines().map(Result::unwrap);
-    assert!(log.any(|line| line.contains(" ready ")));
+fn the_server_dies_with_a_bench_that_is_killed() {
+    let mut parent = bench("--ranks 2 --arrive-over 100s").spawn().unwrap();
+    let children = format!("/proc/{0}/task/{0}/children", parent.id());
+    let server = eventually(|| std::fs::read_to_string(&children).ok()?.trim().parse::<u32>().ok());
     parent.kill().unwrap();
     parent.wait().unwrap();
-
-    // The log ends when the last process that can write to it does.
-    let (ended, end) = mpsc::channel();
-    std::thread::spawn(move || ended.send(log.count()));
-    assert!(end.recv_timeout(Duration::from_secs(30)).is_ok(), "the server lives on");
+    // Nobody may be there to reap it, but a zombie has no command line.
+    let command_line = || std::fs::read(format!("/proc/{server}/cmdline")).unwrap_or_default();
+    eventually(|| command_line().is_empty().then_some(()));
 }
 
-#[test]
-fn the_server_does_not_start_for_a_parent_that_has_gone() {
-    let command = bench("--serve-for-parent 0 --listen 127.0.0.1:0 --admin 127.0.0.1:0");
-    assert_fails(command, "bench has gone");
+#[track_caller]
+fn eventually<T>(look: impl Fn() -> Option<T>) -> T {
+    let pause = |_: &_| std::thread::sleep(Duration::from_millis(10));
+    (0..6000).inspect(pause).find_map(|_| look()).expect("it never came about")
 }

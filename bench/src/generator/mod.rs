@@ -1,0 +1,190 @@
+//! Plays ranks over real connections: each rank a task, and the tasks dealt out to threads.
+
+mod link;
+mod task;
+mod timings;
+mod worker;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tokio::sync::watch;
+
+pub use self::timings::Timings;
+use self::worker::{News, Order, Worker};
+use crate::driver::{Driver, IoChoice};
+use crate::script::Script;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The jobs of one storm. All play the same scenario.
+pub struct Load {
+    pub jobs: Vec<LiveJob>,
+    /// Which ranks of each job are played here.
+    pub ranks: Range<u32>,
+    pub arrive_over: Duration,
+    /// Empty to leave the choice to the kernel.
+    pub sources: Vec<IpAddr>,
+    pub phases_ended: AtomicU64,
+}
+
+pub struct LiveJob {
+    pub address: SocketAddr,
+    pub script: Script,
+}
+
+/// Who a rank is, and when and from where it connects.
+#[derive(Clone, Copy)]
+struct Seat {
+    job: usize,
+    rank: u32,
+    arrival: Duration,
+    source: Option<IpAddr>,
+}
+
+impl Load {
+    fn phases(&self) -> &[&'static str] {
+        &self.jobs[0].script.phases
+    }
+
+    fn rank_count(&self) -> usize {
+        self.jobs.len() * self.ranks.len()
+    }
+
+    /// Jobs take turns, so that they all start at once.
+    fn seat(&self, index: usize) -> Seat {
+        let (jobs, rank_count) = (self.jobs.len(), self.rank_count());
+        let rank = self.ranks.start + (index / jobs) as u32;
+        Seat {
+            job: index % jobs,
+            rank,
+            arrival: self.arrive_over.mul_f64(index as f64 / rank_count as f64),
+            source: index.checked_rem(self.sources.len()).map(|turn| self.sources[turn]),
+        }
+    }
+
+    fn blame(&self, seat: Seat) -> String {
+        let job = if self.jobs.len() > 1 { format!(" of job {}", seat.job) } else { String::new() };
+        format!("rank {}{job} failed", seat.rank)
+    }
+
+    /// From 0 to 1, which is when all are ready.
+    fn progress(&self) -> f64 {
+        let total = self.rank_count() as f64 * f64::from(self.jobs[0].script.phases_to_ready);
+        (self.phases_ended.load(Relaxed) as f64 / total).min(1.0)
+    }
+}
+
+pub fn choose_driver(io: IoChoice) -> Result<Driver> {
+    if io == IoChoice::Epoll {
+        return Ok(Driver::Epoll);
+    }
+    match worker::uring_runtime(1) {
+        Ok(_) => Ok(Driver::Uring),
+        Err(refusal) if io == IoChoice::Auto => {
+            eprintln!("bench: io_uring is refused ({refusal}); the ranks use epoll");
+            Ok(Driver::Epoll)
+        }
+        Err(refusal) => Err(refusal).context("io_uring is refused; try --io epoll"),
+    }
+}
+
+/// A run went past its deadline. The text says where it stood.
+#[derive(Debug)]
+pub struct TimedOut(pub String);
+
+impl fmt::Display for TimedOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "timed out {}; --timeout allows more time", self.0)
+    }
+}
+
+impl std::error::Error for TimedOut {}
+
+pub struct Played {
+    pub timings: Timings,
+    /// For what share of the time to ready the busiest thread ran, or waited for a core.
+    pub busy_share: f64,
+}
+
+/// Threads that stand ready to play a load. Dropping it closes every connection.
+pub struct Storm {
+    load: Arc<Load>,
+    orders: watch::Sender<Order>,
+    news: mpsc::Receiver<Result<News>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Storm {
+    pub fn prepare(load: Load, driver: Driver, threads: usize) -> Result<Self> {
+        let (tell, news) = mpsc::channel();
+        let orders = watch::Sender::new(Order::Prepare);
+        let mut storm = Self { load: Arc::new(load), orders, news, threads: Vec::new() };
+        let load = storm.load.clone();
+        for first in 0..threads.min(load.rank_count()) {
+            let seats =
+                (first..load.rank_count()).step_by(threads).map(|it| load.seat(it)).collect();
+            let (orders, news) = (storm.orders.subscribe(), tell.clone());
+            let worker = Worker { load: load.clone(), seats, orders, news };
+            let thread = std::thread::Builder::new().name("ranks".into());
+            storm.threads.push(thread.spawn(move || worker.run(driver))?);
+        }
+        drop(tell);
+        storm.hear_from_all()?;
+        Ok(storm)
+    }
+
+    /// Returns once every rank is done, and fails as soon as one does. `watch` is told the progress
+    /// now and then, and may end the storm with an error.
+    pub fn play(&self, deadline: Instant, watch: impl Fn(f64) -> Result<()>) -> Result<Played> {
+        let (mut sum, mut busiest) = (Timings::new(self.load.phases()), Duration::ZERO);
+        let (mut playing, mut has_given_up) = (self.threads.len(), false);
+        self.orders.send_replace(Order::Play { start: Instant::now() });
+        while playing > 0 {
+            match self.news.recv_timeout(WATCH_INTERVAL) {
+                Ok(news) => {
+                    if let News::Played { timings, busy } = news? {
+                        sum.add(&timings);
+                        (busiest, playing) = (busiest.max(busy), playing - 1);
+                    }
+                }
+                Err(RecvTimeoutError::Timeout) if Instant::now() >= deadline => {
+                    self.orders.send_replace(Order::GiveUp);
+                    has_given_up = true;
+                }
+                Err(RecvTimeoutError::Timeout) => watch(self.load.progress())?,
+                Err(RecvTimeoutError::Disconnected) => bail!("the ranks' threads have gone"),
+            }
+        }
+        if has_given_up {
+            bail!(TimedOut(format!("with {}", sum.describe(self.load.rank_count() as u32))));
+        }
+        let busy_share = busiest.div_duration_f64(sum.last_ready_at).min(1.0);
+        Ok(Played { timings: sum, busy_share })
+    }
+
+    /// Closes every connection, and fails if one had been sent anything more.
+    pub fn leave(&self) -> Result<()> {
+        self.orders.send_replace(Order::Leave);
+        self.hear_from_all()
+    }
+
+    fn hear_from_all(&self) -> Result<()> {
+        self.threads.iter().try_for_each(|_| self.news.recv()?.map(drop))
+    }
+}
+
+impl Drop for Storm {
+    fn drop(&mut self) {
+        self.orders.send_replace(Order::GiveUp);
+        // A thread that panicked has said so.
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}

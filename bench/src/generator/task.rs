@@ -1,0 +1,170 @@
+//! The async task that carries one rank's bytes and keeps its time.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::link::{Link, dial};
+use super::timings::{Stopwatch, Timings};
+use super::{Load, Seat};
+use crate::host::ThreadTime;
+use crate::script::{Action, Rank, Request, Scratch, Signal, TICK};
+
+/// Large replies pass through this much memory a thread, which stays in its cache.
+const CONDUIT_BYTES: usize = 128 << 10;
+const RETRY_PAUSE_FIRST: Duration = Duration::from_millis(10);
+const RETRY_PAUSE_MAX: Duration = Duration::from_secs(2);
+/// How late tokio's timers may be on an idle thread. No server is blamed for that.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+const HANDSHAKE: u8 = 0;
+
+/// What the ranks of one thread share.
+pub struct Crew {
+    load: Arc<Load>,
+    ranks: u32,
+    start: Instant,
+    scratch: RefCell<Scratch>,
+    conduit: RefCell<Vec<u8>>,
+    pub timings: RefCell<Timings>,
+    /// The thread's clocks when the last of its ranks became ready.
+    pub time_at_ready: Cell<Option<ThreadTime>>,
+}
+
+impl Crew {
+    pub fn new(load: Arc<Load>, ranks: u32, start: Instant) -> Self {
+        Self {
+            timings: Timings::new(load.phases()).into(),
+            load,
+            ranks,
+            start,
+            scratch: RefCell::default(),
+            conduit: vec![0; CONDUIT_BYTES].into(),
+            time_at_ready: Cell::new(None),
+        }
+    }
+
+    /// Plays a rank to its end, and returns its connection.
+    pub async fn play<L: Link>(&self, seat: Seat) -> Result<L> {
+        let job = &self.load.jobs[seat.job];
+        let mut stopwatch = Stopwatch::default();
+        let arrival = self.reach(seat.arrival).await;
+        self.timings.borrow_mut().enter(&mut stopwatch, HANDSHAKE, arrival);
+
+        let mut pause = RETRY_PAUSE_FIRST;
+        loop {
+            let mut link = dial(job.address, seat.source)?;
+            match self.follow(Rank::new(&job.script, seat.rank), &mut link, &mut stopwatch).await {
+                // As PyTorch does, and only until the handshake is over.
+                Err(error) if error.is::<io::Error>() && stopwatch.phase() == Some(HANDSHAKE) => {}
+                outcome => return outcome.map(|()| link),
+            }
+            drop(link);
+            self.timings.borrow_mut().connect_retries += 1;
+            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            pause = RETRY_PAUSE_MAX.min(2 * pause);
+        }
+    }
+
+    async fn follow(
+        &self,
+        mut rank: Rank<'_>,
+        link: &mut impl Link,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<()> {
+        let mut last_tick = Duration::ZERO;
+        loop {
+            let action = rank.next(&mut self.scratch.borrow_mut())?;
+            match action {
+                Action::Send(request) => {
+                    self.send(request, link).await?;
+                    self.receive(&mut rank, link).await?;
+                }
+                Action::Signal(Signal::Enter(phase)) => {
+                    self.timings.borrow_mut().enter(stopwatch, phase, self.start.elapsed());
+                    self.load.phases_ended.fetch_add(1, Relaxed);
+                }
+                Action::Signal(Signal::Ready) => {
+                    last_tick = self.start.elapsed();
+                    self.note_ready(stopwatch, last_tick);
+                }
+                Action::Signal(Signal::Sleep(pause)) => tokio::time::sleep(pause).await,
+                Action::Signal(Signal::Tick(phase)) => {
+                    self.timings.borrow_mut().leave(stopwatch, self.start.elapsed());
+                    last_tick += TICK;
+                    let due = self.reach(last_tick).await;
+                    self.timings.borrow_mut().enter(stopwatch, phase, due);
+                }
+                Action::Done => {
+                    self.timings.borrow_mut().leave(stopwatch, self.start.elapsed());
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Sleeps until `due`, and returns the time from which to measure. A rank that is late, because
+    /// the server or its own thread held it up, is still measured from when it was due.
+    async fn reach(&self, due: Duration) -> Duration {
+        if self.start.elapsed() >= due {
+            return due;
+        }
+        tokio::time::sleep_until((self.start + due).into()).await;
+        self.start.elapsed().min(due + TIMER_SLACK)
+    }
+
+    fn note_ready(&self, stopwatch: &mut Stopwatch, now: Duration) {
+        let mut timings = self.timings.borrow_mut();
+        timings.ready(stopwatch, now);
+        self.load.phases_ended.fetch_add(1, Relaxed);
+        if timings.ranks_ready == self.ranks {
+            self.time_at_ready.set(Some(ThreadTime::now()));
+        }
+    }
+
+    async fn send(&self, request: Request<'_>, link: &mut impl Link) -> io::Result<()> {
+        match request {
+            Request::Shared(bytes) => link.send_rest(&bytes[link.send_now(bytes)?..]).await,
+            Request::InScratch => {
+                // Other ranks will use the scratch while this one waits for room.
+                let rest = {
+                    let scratch = self.scratch.borrow();
+                    scratch.request()[link.send_now(scratch.request())?..].to_vec()
+                };
+                link.send_rest(&rest).await
+            }
+        }
+    }
+
+    async fn receive(&self, rank: &mut Rank<'_>, link: &mut impl Link) -> Result<()> {
+        while rank.is_waiting() {
+            rank.feed(unless_closed(link.receive_some().await?)?)?;
+            let mut conduit = self.conduit.borrow_mut();
+            while rank.is_waiting()
+                && let Some(bytes) = link.receive_now(&mut conduit)?
+            {
+                rank.feed(unless_closed(bytes)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For a rank whose script is over.
+pub fn ensure_silent(link: &impl Link) -> Result<()> {
+    match link.receive_now(&mut [0])?.map(unless_closed).transpose()? {
+        Some(_) => bail!("the store sent bytes that answer no request, or ended a wait too soon"),
+        None => Ok(()),
+    }
+}
+
+fn unless_closed(bytes: &[u8]) -> io::Result<&[u8]> {
+    if bytes.is_empty() {
+        Err(io::Error::other("the store closed the connection"))
+    } else {
+        Ok(bytes)
+    }
+}

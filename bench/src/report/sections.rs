@@ -1,0 +1,184 @@
+//! The report's words and tables, which the text and the page both show.
+
+use super::summary::Spread;
+use super::{Limit, Outcome, Report, Run, Setup, Sweep};
+
+const MIB: f64 = (1 << 20) as f64;
+
+/// The first row is the header. The first `label_columns` hold words, and the rest figures.
+pub struct Table {
+    pub label_columns: usize,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    fn new(label_columns: usize, header: &[&str], body: impl Iterator<Item = Vec<String>>) -> Self {
+        let header = header.iter().map(|&name| name.to_owned()).collect();
+        Self { label_columns, rows: std::iter::once(header).chain(body).collect() }
+    }
+}
+
+/// At least three digits of a figure, and all that stand before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().take_while(|&&bound| value < bound).count();
+    format!("{value:.decimals$}")
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}
+
+impl Setup {
+    pub(super) fn lines(&self) -> Vec<String> {
+        let on = |cpus: &Option<Vec<usize>>| {
+            cpus.as_ref().map_or("not pinned".into(), |cpus| format!("on cores {cpus:?}"))
+        };
+        let (cpu, kernel) = (or_dash(self.cpu.clone()), or_dash(self.kernel.clone()));
+        let (io, threads) = (self.generator_io, self.generator_threads);
+        let (load, servers) = (on(&self.load_cpus), on(&self.server_cpus));
+        let slices = Vec::from_iter(self.slices.iter().map(ToString::to_string)).join(", ");
+        let remarks = [
+            (self.is_isolated, "In a network namespace of its own.".into()),
+            (
+                self.arrive_over_seconds > 0.0,
+                format!("Arrivals over {} s.", self.arrive_over_seconds),
+            ),
+            (!slices.is_empty(), format!("Slices: {slices}.")),
+            (self.is_debug_build, "This is a debug build; measure with --release.".into()),
+        ];
+        let mut lines = vec![
+            format!("bench {} on {cpu}, Linux {kernel}.", self.version),
+            format!("Ranks: {io}, {threads} thread(s), {load}. Servers: {servers}."),
+        ];
+        lines.extend(remarks.into_iter().filter_map(|(holds, remark)| holds.then_some(remark)));
+        lines
+    }
+}
+
+impl Report {
+    pub(super) fn overview(&self) -> Table {
+        let header = [
+            "storm",
+            "server",
+            "ready (ms)",
+            "server CPU (ms)",
+            "memory (+MiB)",
+            "worst stall (ms)",
+        ];
+        let row = |outcome: &Outcome| {
+            let cell = |spread: Option<Spread>, scale: f64| {
+                or_dash(spread.map(|Spread { median, min, max }| {
+                    let [median, min, max] = [median, min, max].map(|it| figure(it * scale));
+                    if outcome.runs.len() > 1 { format!("{median} ({min}-{max})") } else { median }
+                }))
+            };
+            let summary = &outcome.summary;
+            vec![
+                outcome.case.to_string(),
+                outcome.server.clone(),
+                cell(Some(summary.ready_seconds), 1e3),
+                cell(summary.server_cpu_seconds, 1e3),
+                cell(summary.server_memory_growth_bytes, 1.0 / MIB),
+                cell(Some(summary.worst_stall_seconds), 1e3),
+            ]
+        };
+        Table::new(2, &header, self.results.iter().map(row))
+    }
+
+    pub(super) fn ratios(&self) -> Option<Table> {
+        let rows = self.results.iter().filter_map(|outcome| {
+            let ratios = outcome.ratios.as_ref()?;
+            let labels = [outcome.case.to_string(), format!("{} / {}", ratios.of, outcome.server)];
+            let figures = [ratios.ready, ratios.server_cpu, ratios.worst_stall];
+            Some(labels.into_iter().chain(figures.map(|it| or_dash(it.map(figure)))).collect())
+        });
+        let header = ["storm", "ratio of medians", "ready", "server CPU", "worst stall"];
+        Some(Table::new(2, &header, rows)).filter(|table| table.rows.len() > 1)
+    }
+
+    /// Whether the figures can be trusted.
+    pub(super) fn health(&self) -> Table {
+        let row = |outcome: &Outcome| {
+            let total = |count: fn(&Run) -> Option<u64>| {
+                let counts = outcome.runs.iter().map(count);
+                or_dash(counts.reduce(add_counts).flatten().map(|sum| sum.to_string()))
+            };
+            let summary = &outcome.summary;
+            let verdict = if summary.generator_was_bottleneck { ", the bottleneck" } else { "" };
+            vec![
+                outcome.case.to_string(),
+                outcome.server.clone(),
+                total(|run| Some(run.connect_retries)),
+                total(|run| run.syn_retransmits),
+                total(|run| run.listen_overflows),
+                format!("{:.0}%{verdict}", summary.generator_busy_share.median * 100.0),
+            ]
+        };
+        let header = ["storm", "server", "retries", "SYNs resent", "overflows", "generator busy"];
+        Table::new(2, &header, self.results.iter().map(row))
+    }
+
+    pub(super) fn notes(&self) -> Vec<String> {
+        let runs = self.results.first().map_or(0, |outcome| outcome.runs.len());
+        let mut notes = Vec::new();
+        if runs > 1 {
+            notes
+                .push(format!("Figures are medians (least-most) of {runs} runs; counts are sums."));
+        }
+        if self.results.iter().any(|outcome| outcome.summary.generator_was_bottleneck) {
+            let note = "Where the generator was the bottleneck, the server could be ready sooner. \
+                        Give bench more cores or hosts.";
+            notes.push(note.into());
+        }
+        notes
+    }
+}
+
+pub fn add_counts(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    Some(a?.saturating_add(b?))
+}
+
+/// Each percentile's median over the runs.
+pub fn percentiles(outcomes: &[Outcome]) -> Table {
+    let rows = outcomes.iter().flat_map(|outcome| {
+        outcome.runs[0].percentiles().enumerate().map(move |(line, (name, _))| {
+            let median = |column: usize| {
+                let of_runs = outcome.runs.iter().filter_map(|run| run.percentiles().nth(line));
+                let spread = Spread::of(of_runs.map(|(_, times)| times.figures()[column]));
+                or_dash(spread.map(|spread| figure(spread.median * 1e3)))
+            };
+            [outcome.server.clone(), name.into()].into_iter().chain((0..4).map(median)).collect()
+        })
+    });
+    Table::new(2, &["server", "phase (ms)", "p50", "p90", "p99", "max"], rows)
+}
+
+impl Sweep {
+    pub(super) fn question(&self) -> String {
+        let Self { scenario, server, within_seconds, .. } = self;
+        format!("How many ranks of {scenario} are ready within {within_seconds} s on {server}?")
+    }
+
+    /// Each with its label.
+    pub(super) fn answers(&self) -> Vec<(&'static str, String)> {
+        let measured = self.measured.map_or("No size was ready in time.".into(), |measured| {
+            let why = match self.stopped_by {
+                Limit::Time => "The next size was too slow.",
+                Limit::Host => "This host's limits allow no more.",
+                Limit::Ranks => "No more were asked for.",
+            };
+            let millis = figure(measured.ready_seconds * 1e3);
+            format!("{} ranks, in {millis} ms. {why}", measured.ranks)
+        });
+        let projected = self.projected.map_or("Too little was measured.".into(), |projected| {
+            let is_cut_short = projected.ready_seconds < self.within_seconds;
+            let bound = if is_cut_short { "At least" } else { "About" };
+            format!(
+                "{bound} {} ranks, if the time keeps growing as ranks^{:.2}. This was not run.",
+                projected.ranks, projected.exponent
+            )
+        });
+        let changes = self.changes.iter().map(|change| ("Change", change.clone()));
+        [("Measured", measured), ("Projected", projected)].into_iter().chain(changes).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! What all runs of one invocation share, and the order in which they go.
+
+use std::cell::Cell;
+use std::net::ToSocketAddrs;
+
+use anyhow::{Error, Result};
+
+use crate::arguments::Arguments;
+use crate::driver::Driver;
+use crate::host::{self, Cpus, Limits};
+use crate::report::{Case, Outcome, Setup};
+use crate::server::{Kind, Spec};
+use crate::slice::Slice;
+use crate::trial::Trial;
+
+pub struct Rig {
+    pub arguments: Arguments,
+    /// The first is the one that the others are compared with.
+    pub servers: Vec<Spec>,
+    pub driver: Driver,
+    pub threads: usize,
+    pub server_cpus: Cpus,
+    pub limits: Limits,
+    runs_started: Cell<u32>,
+}
+
+impl Rig {
+    /// Call before any thread is started.
+    pub fn new(arguments: Arguments) -> Result<Self> {
+        if arguments.isolate {
+            host::isolate()?;
+        }
+        let servers = arguments.servers();
+        let server_cpus = arguments.server_cpus.map_or_else(Cpus::of_this_thread, Ok)?;
+        arguments.load_cpus.map(Cpus::confine_this_thread).transpose()?;
+
+        let cores = std::thread::available_parallelism()?.get();
+        let shares_cores = arguments.load_cpus.is_none() && servers.iter().any(is_on_loopback);
+        let usual_threads = if shares_cores { cores.div_ceil(2) } else { cores };
+        let threads = arguments.threads.map_or(usual_threads, usize::from);
+
+        let source_count = match arguments.source.len() {
+            0 if servers.iter().all(is_on_loopback) => None,
+            count => Some(count.max(1)),
+        };
+        let other_sockets = arguments.jobs + arguments.quiet_job.unwrap_or(0);
+        Ok(Self {
+            limits: Limits::read(threads, other_sockets, source_count),
+            driver: crate::generator::choose_driver(arguments.io)?,
+            arguments,
+            servers,
+            threads,
+            server_cpus,
+            runs_started: Cell::new(0),
+        })
+    }
+
+    pub fn slice(&self) -> Slice {
+        self.arguments.slice.unwrap_or(Slice::WHOLE)
+    }
+
+    pub fn ranks_here(&self, case: Case) -> u32 {
+        self.slice().ranks(case.ranks).len() as u32 * case.jobs
+    }
+
+    /// Runs `case` against each of `servers` in turn, round after round, so that whatever drifts on
+    /// the host touches them all alike. Each round starts one server further on. An error
+    /// comes with the index of the server whose run it ended.
+    pub fn compare(&self, case: Case, servers: &[Spec]) -> Result<Vec<Outcome>, (usize, Error)> {
+        let rounds = self.arguments.runs as usize;
+        let mut runs = vec![Vec::new(); servers.len()];
+        for round in 0..rounds {
+            for index in (0..servers.len()).map(|turn| (round + turn) % servers.len()) {
+                let spec = &servers[index];
+                let serial = self.runs_started.replace(self.runs_started.get() + 1);
+                let run = Trial { rig: self, case, spec, serial }.run();
+                let run =
+                    run.map_err(|it| (index, it.context(format!("{case} on {}", spec.name))))?;
+                if rounds * self.servers.len() > 1 {
+                    eprintln!("{case} on {}, run {} of {rounds}: {run}", spec.name, round + 1);
+                }
+                runs[index].push(run);
+            }
+        }
+        let outcome = |(spec, runs): (&Spec, _)| Outcome::new(case, spec.name.clone(), runs);
+        Ok(servers.iter().zip(runs).map(outcome).collect())
+    }
+
+    pub fn describe(&self) -> Setup {
+        let arguments = &self.arguments;
+        let cpu_info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        Setup {
+            version: env!("CARGO_PKG_VERSION").into(),
+            is_debug_build: cfg!(debug_assertions),
+            cpu: host::labelled(&cpu_info, "model name").map(Into::into),
+            kernel: host::sysctl("kernel.osrelease"),
+            generator_io: self.driver,
+            generator_threads: self.threads,
+            load_cpus: arguments.load_cpus.map(Cpus::numbers),
+            server_cpus: arguments.server_cpus.map(Cpus::numbers),
+            is_isolated: arguments.isolate,
+            arrive_over_seconds: arguments.arrive_over.as_secs_f64(),
+            hold_seconds: arguments.hold.as_secs_f64(),
+            meet: arguments.meet.clone(),
+            slices: arguments.slice.into_iter().collect(),
+        }
+    }
+}
+
+/// On IPv4's loopback, that is, where any number of source addresses can be had.
+pub fn is_on_loopback(spec: &Spec) -> bool {
+    let Kind::Running { address, .. } = &spec.kind else { return true };
+    let mut found = address.to_socket_addrs().into_iter().flatten();
+    found.any(|address| address.is_ipv4() && address.ip().is_loopback())
+}

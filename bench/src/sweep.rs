@@ -1,0 +1,169 @@
+//! Doubles the ranks until they are too slow or too many, and says what to change for more.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::generator::TimedOut;
+use crate::report::{Case, Limit, Measured, Outcome, Projected, Sweep};
+use crate::rig::{Rig, is_on_loopback};
+use crate::server::Spec;
+
+/// Small enough for any scenario on any host.
+const RANKS_FIRST: u32 = 64;
+/// Small sizes are mostly fixed costs, so only the largest say how the time grows.
+const FITTED_SIZES: usize = 3;
+/// How far beyond the largest measured size a projection may go.
+const PROJECTION_FACTOR_MAX: f64 = 16.0;
+
+/// `wanted` is the largest size to try.
+pub fn sweep(rig: &Rig, wanted: Case, within: Duration) -> Result<(Vec<Outcome>, Vec<Sweep>)> {
+    let room = rig.limits.ranks_max() / u64::from(wanted.jobs);
+    let largest = room.clamp(1, wanted.ranks.into()) as u32;
+    rig.limits.make_room(largest * wanted.jobs)?;
+
+    let (mut results, mut in_time) = (Vec::new(), rig.servers.clone());
+    for ranks in sizes(largest) {
+        let case = Case { ranks, ..wanted };
+        let outcomes = compare_survivors(rig, case, &mut in_time)?;
+        let is_in_time = |it: &Outcome| it.summary.ready_seconds.median <= within.as_secs_f64();
+        in_time.retain(|spec| outcomes.iter().any(|it| it.server == spec.name && is_in_time(it)));
+        results.extend(outcomes);
+    }
+
+    let conclude = |spec: &Spec| {
+        let outcomes = Vec::from_iter(results.iter().filter(|it| it.server == spec.name));
+        let stopped_by = match in_time.iter().any(|it| it.name == spec.name) {
+            false => Limit::Time,
+            true if largest < wanted.ranks => Limit::Host,
+            true => Limit::Ranks,
+        };
+        let points = Vec::from_iter(outcomes.iter().map(|it| Measured {
+            ranks: it.case.ranks,
+            ready_seconds: it.summary.ready_seconds.median,
+        }));
+        let within_seconds = within.as_secs_f64();
+        let spread_seconds = rig.arguments.arrive_over.as_secs_f64();
+        Sweep {
+            scenario: wanted.scenario,
+            server: spec.name.clone(),
+            within_seconds,
+            measured: points.iter().copied().rfind(|it| it.ready_seconds <= within_seconds),
+            stopped_by,
+            // Where arrivals are spread, the time says little about the size.
+            projected: project(&points, within_seconds).filter(|_| spread_seconds == 0.0),
+            changes: changes(rig, spec, wanted, stopped_by, outcomes.last().copied()),
+        }
+    };
+    let sweeps = rig.servers.iter().map(conclude).collect();
+    Ok((results, sweeps))
+}
+
+fn sizes(largest: u32) -> impl Iterator<Item = u32> {
+    let doublings = std::iter::successors(Some(RANKS_FIRST), |ranks| ranks.checked_mul(2));
+    doublings.take_while(move |&ranks| ranks < largest).chain([largest])
+}
+
+/// A server that runs into the time-out drops out, and the others start this size again.
+fn compare_survivors(rig: &Rig, case: Case, servers: &mut Vec<Spec>) -> Result<Vec<Outcome>> {
+    loop {
+        match rig.compare(case, servers) {
+            Err((culprit, error)) if error.is::<TimedOut>() => {
+                eprintln!("bench: {error:#}");
+                servers.remove(culprit);
+            }
+            outcome => return outcome.map_err(|(_, error)| error),
+        }
+    }
+}
+
+/// `points` go from the smallest size to the largest.
+fn project(points: &[Measured], within_seconds: f64) -> Option<Projected> {
+    let [first, .., last] = points[points.len().saturating_sub(FITTED_SIZES)..] else {
+        return None;
+    };
+    let growth = f64::from(last.ranks) / f64::from(first.ranks);
+    // Every rank costs something, so growth that seems slower than linear cannot last.
+    let exponent = (last.ready_seconds / first.ready_seconds).log(growth).max(1.0);
+    let in_time = points.iter().rfind(|point| point.ready_seconds <= within_seconds)?;
+
+    let factor = (within_seconds / in_time.ready_seconds).powf(exponent.recip());
+    let (factor, ready_seconds) = if factor > PROJECTION_FACTOR_MAX {
+        (PROJECTION_FACTOR_MAX, in_time.ready_seconds * PROJECTION_FACTOR_MAX.powf(exponent))
+    } else {
+        (factor, within_seconds)
+    };
+    // No projection may claim a size that was measured to be too slow.
+    let ranks_max = if in_time == &last { u32::MAX } else { last.ranks - 1 };
+    let ranks = ((f64::from(in_time.ranks) * factor) as u32).min(ranks_max);
+    Some(Projected { ranks, ready_seconds, exponent })
+}
+
+/// What stands between this host and the wanted size. `last` is the largest size that ran.
+fn changes(
+    rig: &Rig,
+    spec: &Spec,
+    wanted: Case,
+    limit: Limit,
+    last: Option<&Outcome>,
+) -> Vec<String> {
+    let mut shortfalls = rig.limits.shortfalls(u64::from(wanted.ranks * wanted.jobs));
+    if is_on_loopback(spec) {
+        shortfalls.extend(rig.limits.queue_shortfalls(wanted.ranks.into()));
+    }
+    let for_wanted = |shortfall| format!("For {} ranks: {shortfall}", wanted.ranks);
+    let mut changes = Vec::from_iter(shortfalls.into_iter().map(for_wanted));
+
+    let Some(last) = last.filter(|_| limit != Limit::Ranks) else { return changes };
+    let advice = if last.runs.iter().any(|run| run.syn_retransmits > Some(0)) {
+        "Connections were dropped and tried again, which takes a second or more: \
+         run `musterd --check` on the server's host, or spread the arrivals"
+    } else if last.summary.generator_was_bottleneck {
+        "The generator was the bottleneck, so the server may do better: \
+         give bench more cores, or more hosts with --slice"
+    } else if limit == Limit::Time {
+        "The generator had time to spare, so the server, the network or the scenario's own pauses \
+         set the pace: if the server's cores were busy, give it more"
+    } else {
+        return changes;
+    };
+    changes.push(advice.into());
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn projected(points: &[(u32, f64)], within_seconds: f64) -> Option<(u32, f64)> {
+        let point = |&(ranks, ready_seconds)| Measured { ranks, ready_seconds };
+        let projected = project(&Vec::from_iter(points.iter().map(point)), within_seconds)?;
+        Some((projected.ranks, projected.ready_seconds))
+    }
+
+    #[test]
+    fn sizes_double_and_end_at_the_largest() {
+        assert_eq!(Vec::from_iter(sizes(300)), [64, 128, 256, 300]);
+        assert_eq!(Vec::from_iter(sizes(128)), [64, 128]);
+        assert_eq!(Vec::from_iter(sizes(5)), [5]);
+    }
+
+    #[test]
+    fn a_projection_follows_the_growth_of_the_largest_sizes() {
+        assert_eq!(
+            projected(&[(1, 0.9), (100, 1.0), (200, 2.0), (400, 4.0)], 8.0),
+            Some((800, 8.0))
+        );
+        assert_eq!(projected(&[(100, 1.0), (200, 4.0)], 16.0), Some((400, 16.0)));
+        assert_eq!(projected(&[(100, 1.0), (200, 4.0)], 2.25), Some((150, 2.25)));
+    }
+
+    #[test]
+    fn a_projection_is_modest() {
+        assert_eq!(projected(&[(100, 1.0)], 8.0), None);
+        assert_eq!(projected(&[(100, 9.0), (200, 18.0)], 8.0), None);
+        assert_eq!(projected(&[(100, 1.0), (200, 1.0)], 2.0), Some((400, 2.0)));
+        assert_eq!(projected(&[(100, 1.0), (200, 2.0)], 1e6), Some((3200, 32.0)));
+        assert_eq!(projected(&[(50, 8.0), (100, 1.0), (200, 9.0)], 8.0), Some((199, 8.0)));
+    }
+}
