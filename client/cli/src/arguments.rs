@@ -44,6 +44,14 @@ Examples:
   muster why 29500                       the standing job on that port
   muster why train-7 --json | jq .stuck";
 
+const BOOTSTRAP_ID_EXAMPLES: &str = "\
+Examples:
+  muster bootstrap-id train-7
+  muster bootstrap-id train-7 --output id.bin
+
+Mint one id for each communicator, and give it to all its ranks. Rank 0 of rocSHMEM and MSCCL++
+cannot use one as it is: see docs/protocols/bootstrap.md.";
+
 const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
   source <(muster completions bash)
@@ -116,6 +124,9 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Mint an NCCL, rocSHMEM or MSCCL++ unique id whose root is a job's port
+    #[command(after_help = BOOTSTRAP_ID_EXAMPLES)]
+    BootstrapId(Minting),
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
@@ -161,6 +172,22 @@ pub struct Launch {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Minting {
+    /// A live job
+    #[arg(value_parser = name())]
+    pub name: String,
+    /// Print the id in base64, not hex
+    #[arg(long, conflicts_with_all = ["output", "json"])]
+    pub base64: bool,
+    /// Write the raw 128 bytes to this file
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print the id in both forms, with its address and magic
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args, Default)]

@@ -2,6 +2,7 @@
 
 mod api;
 mod arguments;
+mod bootstrap_id;
 mod failure;
 mod reports;
 mod run;
@@ -30,6 +31,9 @@ fn main() -> ExitCode {
         }
         Command::Why { name, format } => {
             api().and_then(|api| reports::why(&api, &name, format)).and_then(print)
+        }
+        Command::BootstrapId(minting) => {
+            api().and_then(|api| bootstrap_id::mint(&api, &minting)).and_then(print)
         }
         Command::Completions { shell } => print(completions(shell)),
     };

@@ -10,6 +10,7 @@ mod plan;
 #[cfg(test)]
 mod plan_tests;
 mod slurm;
+mod torch_npu;
 mod torchrun;
 
 use std::process::{Command, ExitCode};
@@ -21,6 +22,7 @@ use crate::terminal;
 use crate::variables::Variables;
 use child::Supervisor;
 use hold::Hold;
+pub use hold::unique;
 use plan::Plan;
 use torchrun::Torchrun;
 
@@ -42,6 +44,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     command.args(arguments);
     let mut exports = exports::for_command(&plan, &hold.job, api, variables);
     exports.extend(paddle::exports(launch, &plan, &hold.job, variables));
+    exports.extend(torch_npu::exports(&hold.job, variables));
     for (name, value) in exports {
         match value {
             Some(value) => command.env(name, value),

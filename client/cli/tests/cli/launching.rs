@@ -153,3 +153,31 @@ fn the_plugin_is_looked_for_in_torchruns_own_interpreter() {
         assert_eq!(seen.get("PET_RDZV_ENDPOINT"), endpoint.as_ref());
     }
 }
+
+#[test]
+fn torch_npu_gets_its_variables_only_if_it_is_asked_for() {
+    const OPT_IN: &str = "TORCH_NPU_USE_PARALLEL_TCPSTORE";
+    const PROXY: &str = "PROXY_AGENT_PID_USE_LOCAL_SOCKET_PATH";
+    let server = serve();
+    let seen = |options, given: &[(&str, &str)]| {
+        let seen = environment(launch(&server, options, "env").envs(given.iter().copied()));
+        let names = [OPT_IN, "TORCH_NPU_ELASTIC_USE_AGENT_STORE", PROXY];
+        names.map(|name| seen.get(name).cloned().unwrap_or_default())
+    };
+    assert_eq!(seen("", &[]), [""; 3]);
+    assert_eq!(seen("--protocol torch-npu", &[]), ["True", "True", "0"]);
+    assert_eq!(seen("", &[(OPT_IN, "True"), (PROXY, "7")]), ["True", "True", "7"]);
+}
+
+#[test]
+fn torch_npus_launcher_is_checked_like_torchrun_without_the_plug_in() {
+    let server = serve();
+    let launcher = |flags| {
+        let words = format!("run --job j -- python -m muster_rendezvous.torch_npu {flags} a.py");
+        let mut command = muster(&server, &words);
+        command.env("PET_RDZV_BACKEND", "muster");
+        command
+    };
+    launcher("--master_addr elsewhere").fails(125, "remove torchrun's --master_addr");
+    launcher("--nnodes 2").fails(125, "its own --node-rank");
+}

@@ -2,6 +2,7 @@
 //! would say.
 
 mod access;
+mod bootstrap_id;
 mod launching;
 mod protocols;
 mod reports;

@@ -12,7 +12,10 @@ use crate::failure::Failure;
 use crate::variables::Variables;
 use programs::{file_name, is_python, is_shell};
 
-const MODULES: [&str; 2] = ["torch.distributed.run", "torch.distributed.launch"];
+/// It takes torchrun's flags, but always meets on the job's port, whatever plug-in there is.
+const TORCH_NPU_LAUNCHER: &str = "muster_rendezvous.torch_npu";
+const MODULES: [&str; 3] =
+    ["torch.distributed.run", "torch.distributed.launch", TORCH_NPU_LAUNCHER];
 
 pub struct Torchrun {
     /// `None` if a shell script runs it, out of our sight.
@@ -38,6 +41,7 @@ impl Torchrun {
         };
         // For an interpreter out of our reach, such as a container's, the user can say.
         let has_plugin = match variables.text("PET_RDZV_BACKEND").as_deref() {
+            _ if words.iter().any(|word| word.ends_with(TORCH_NPU_LAUNCHER)) => false,
             Some("muster") => true,
             Some("static") => false,
             _ => plugin::is_installed(launcher, variables),

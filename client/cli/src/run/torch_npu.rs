@@ -1,0 +1,20 @@
+//! Sending torch_npu's ranks to the job through its ParallelStore. Left alone they use PyTorch's
+//! store, which needs nothing from here.
+
+use super::exports::{Exports, set};
+use crate::api::Job;
+use crate::variables::Variables;
+
+const OPT_IN: &str = "TORCH_NPU_USE_PARALLEL_TCPSTORE";
+const PROXY: &str = "PROXY_AGENT_PID_USE_LOCAL_SOCKET_PATH";
+
+pub fn exports(job: &Job, variables: &Variables) -> Exports {
+    if job.protocol != "torch-npu" && variables.text(OPT_IN).as_deref() != Some("True") {
+        return Exports::new();
+    }
+    // The second makes rank 0 a client like the rest.
+    let mut exports = vec![set(OPT_IN, "True"), set("TORCH_NPU_ELASTIC_USE_AGENT_STORE", "True")];
+    // Only tiered ranks use it, but any rank fails without a number here.
+    exports.extend(variables.get(PROXY).is_none().then(|| set(PROXY, 0)));
+    exports
+}
