@@ -12,6 +12,7 @@ in_every_setup!(
     workers_that_start_at_once_form_one_ring_run_after_run,
     a_worker_that_is_killed_while_waiting_gives_up_its_place,
     an_error_stops_the_workers_that_are_left,
+    the_stop_signal_never_goes_to_the_servers_own_ports,
 );
 
 fn tracker(setup: Setup, ranks: u32) -> TestServer {
@@ -135,4 +136,12 @@ fn an_error_stops_the_workers_that_are_left(setup: Setup) {
     server.admin.await_metric("muster_connections", 0);
     assert_eq!(ears.each_ref().map(Ear::heard), [None, None, None, None]);
     assert_eq!(why(&server)["worker_errors"][0]["message"], "out of memory");
+}
+
+fn the_stop_signal_never_goes_to_the_servers_own_ports(setup: Setup) {
+    let (server, reporter, other) = (tracker(setup, 4), Ear::new(), Ear::new());
+    run(&server, &[reporter.port(), server.address().port(), server.admin.0.port(), other.port()]);
+    tell(&server, 0, json!({"cmd": 3, "code": 0, "msg": ""}));
+    eventually("what the honest worker heard", Some(STOP.to_vec()), || other.heard());
+    server.admin.await_metric(r#"muster_refusals_total{reason="dial_back"}"#, 2);
 }
