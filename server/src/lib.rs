@@ -9,6 +9,7 @@ mod labels;
 
 mod admin;
 pub mod dialect;
+mod handover;
 mod host;
 pub mod jobs;
 mod logging;
@@ -16,6 +17,7 @@ mod process;
 pub mod reactor;
 mod server;
 pub mod settings;
+pub mod snapshot;
 pub mod store;
 mod sync;
 mod systemd;

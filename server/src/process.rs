@@ -4,10 +4,13 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
 
+use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use crate::handover::{Predecessor, Upgrader};
 use crate::settings::{Invocation, Settings};
 use crate::tls::Credentials;
 use crate::{Server, admin, host, logging, reactor, systemd};
@@ -19,7 +22,16 @@ const LAST_RELOAD: &str = "muster_config_last_reload_successful";
 
 /// The whole program. `args` starts with its name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let invocation = Invocation::parse(args).unwrap_or_else(|error| error.exit());
+    let args: Vec<_> = args.into_iter().collect();
+    let invocation = Invocation::parse(args.clone()).unwrap_or_else(|error| error.exit());
+    let predecessor = match Predecessor::find() {
+        Ok(predecessor) => predecessor,
+        Err(error) => return fail(&error, ExitCode::FAILURE),
+    };
+    let fail = |error: &dyn Error, status| {
+        predecessor.iter().for_each(|it| it.report_failure(error));
+        fail(error, status)
+    };
     let settings = match invocation.load() {
         Ok(settings) => settings,
         Err(error) => return fail(&error, ExitCode::from(BAD_SETTINGS)),
@@ -39,23 +51,32 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let log = logging::start(settings.log_format, settings.log_level);
     logging::capture_panics();
     report.log();
-    let outcome = serve(&invocation, settings);
+    let outcome = serve(&invocation, settings, args, predecessor.as_ref());
     drop(log);
     outcome.map_or_else(|error| fail(&*error, ExitCode::FAILURE), |()| ExitCode::SUCCESS)
 }
 
-fn serve(invocation: &Invocation, settings: Settings) -> Result<(), Box<dyn Error>> {
+fn serve(invocation: &Invocation, settings: Settings, command_line: Vec<OsString>, predecessor: Option<&Predecessor>) -> Result<(), Box<dyn Error>> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     metrics::describe_gauge!(LAST_RELOAD, "Whether the last SIGHUP's settings were accepted");
     last_reload().set(1);
-    let server = Server::start(settings)?;
+    let signals_end = signals.handle();
+    let upgrader = Arc::new(Upgrader::new(command_line, move || signals_end.close()));
+    let server = match predecessor {
+        None => Server::start_afresh(settings, Some(upgrader.clone()))?,
+        Some(predecessor) => Server::take_over(settings, predecessor, upgrader.clone())?,
+    };
     systemd::ready();
     let health = server.reactors().health();
-    let _watchdog = systemd::Watchdog::start(move || health.check())?;
+    // Not fatal, since after a hand-over there is no other process to serve the jobs.
+    let _watchdog = systemd::Watchdog::start(move || health.check())
+        .inspect_err(|error| tracing::error!(%error, "cannot feed the watchdog"));
+    let mut was_told_to_stop = false;
     for signal in &mut signals {
         if signal != SIGHUP {
             tracing::info!(target: "lifecycle", signal, "stopping");
             systemd::stopping();
+            was_told_to_stop = true;
             break;
         }
         systemd::reloading();
@@ -65,6 +86,14 @@ fn serve(invocation: &Invocation, settings: Settings) -> Result<(), Box<dyn Erro
         }
         last_reload().set(u8::from(outcome.is_ok()));
         systemd::ready();
+    }
+    if let Some(successor) = upgrader.close() {
+        // The signal was meant for the server, and that is the successor now.
+        was_told_to_stop |= signals.pending().any(|signal| signal != SIGHUP);
+        if let Some(pid) = Pid::from_raw(successor.cast_signed()).filter(|_| was_told_to_stop) {
+            kill_process(pid, Signal::TERM).ok();
+        }
+        server.finish_replies();
     }
     Ok(())
 }

@@ -26,6 +26,11 @@ pub fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
+/// For a process that has handed over. The new one feeds the watchdog from here on.
+pub fn main_process_is(pid: u32) {
+    notify(&[NotifyState::MainPid(pid)]);
+}
+
 fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
         tracing::warn!(%error, "cannot notify systemd");

@@ -155,6 +155,16 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// For a connection whose earlier requests another decoder has read.
+    pub fn with_layout(layout: Option<Layout>) -> Self {
+        Self { layout, lists: None }
+    }
+
+    /// Known from the first request on.
+    pub fn layout(&self) -> Option<Layout> {
+        self.layout
+    }
+
     /// Decodes the request at the start of `input`. Until [`Decoder::next_request`] is called,
     /// `input` must start with the same bytes each time.
     pub fn decode<'a>(

@@ -52,6 +52,11 @@ Examples:
 Mint one id for each communicator, and give it to all its ranks. Rank 0 of rocSHMEM and MSCCL++
 cannot use one as it is: see docs/protocols/bootstrap.md.";
 
+const UPGRADE_EXAMPLES: &str = "\
+Examples:
+  install musterd /usr/local/bin/ && muster upgrade
+  muster upgrade --json | jq .pause_seconds";
+
 const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
   source <(muster completions bash)
@@ -127,6 +132,15 @@ pub enum Command {
     /// Mint an NCCL, rocSHMEM or MSCCL++ unique id whose root is a job's port
     #[command(after_help = BOOTSTRAP_ID_EXAMPLES)]
     BootstrapId(Minting),
+    /// For the operator: move the server to the binary now on its disk, while jobs run
+    #[command(after_help = UPGRADE_EXAMPLES)]
+    Upgrade {
+        /// Go ahead even if that drops TLS connections
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },

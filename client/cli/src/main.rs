@@ -7,6 +7,7 @@ mod failure;
 mod reports;
 mod run;
 mod terminal;
+mod upgrade;
 mod variables;
 
 use std::process::ExitCode;
@@ -34,6 +35,9 @@ fn main() -> ExitCode {
         }
         Command::BootstrapId(minting) => {
             api().and_then(|api| bootstrap_id::mint(&api, &minting)).and_then(print)
+        }
+        Command::Upgrade { force, format } => {
+            api().and_then(|api| upgrade::upgrade(&api, force, format)).and_then(print)
         }
         Command::Completions { shell } => print(completions(shell)),
     };

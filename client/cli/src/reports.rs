@@ -64,7 +64,7 @@ fn round_number(job: &Job, other: &Job) -> Option<u64> {
     number.parse().ok().filter(|_| ours && other.tenant == job.tenant)
 }
 
-fn render<T>(answer: &Answer<T>, format: Format, for_people: impl Fn(&T) -> String) -> String {
+pub fn render<T>(answer: &Answer<T>, format: Format, for_people: impl Fn(&T) -> String) -> String {
     if format.json { terminal::json(&answer.json) } else { for_people(&answer.value) }
 }
 

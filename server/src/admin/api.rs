@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::State;
 use super::reply::Reply;
-use crate::jobs::{Caller, Diagnosis, HoldRequest, JobError, JobRequest, Summary, Target};
+use crate::jobs::{Caller, Findings, HoldRequest, JobError, JobRequest, Summary, Target};
 
 #[derive(Default)]
 struct Query {
@@ -28,7 +28,7 @@ struct Listing {
 struct Why {
     job: Summary,
     #[serde(flatten)]
-    diagnosis: Diagnosis,
+    diagnosis: Findings,
 }
 
 /// `path` is what follows `/v1/`.
@@ -39,7 +39,8 @@ pub fn handle(
     request: &Request<Bytes>,
     local: IpAddr,
 ) -> Result<Reply, Reply> {
-    let jobs = &state.jobs;
+    let moved = || JobError::Unavailable("the server has just been upgraded; ask again".into());
+    let (_pass, jobs) = (state.door.pass().ok_or_else(moved)?, &state.jobs);
     let query = Query::parse(request.uri().query().unwrap_or_default())?;
     let caller = &act_as(state, caller, query.tenant.as_deref())?;
     let target = |name| Target { caller, name, id: query.id.as_deref() };
@@ -126,7 +127,7 @@ fn act_as(state: &State, caller: Caller, tenant: Option<&str>) -> Result<Caller,
     })
 }
 
-fn fields(request: &Request<Bytes>) -> Result<Map<String, Value>, JobError> {
+pub fn fields(request: &Request<Bytes>) -> Result<Map<String, Value>, JobError> {
     let body = request.body();
     match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii() {
         [] => Ok(Map::new()),

@@ -35,17 +35,17 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 pub async fn serve(listener: TcpListener, state: Arc<State>) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     while let Ok(place) = places.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => {
+        match state.door.admit(|| listener.accept()).await {
+            (Ok((stream, _)), visitor) => {
                 let served = timeout(CONNECTION_TIMEOUT, serve_connection(stream, state.clone()));
                 tokio::spawn(async move {
                     if let Ok(Err(error)) = served.await {
                         tracing::debug!(%error, "an admin connection failed");
                     }
-                    drop(place);
+                    drop((place, visitor));
                 });
             }
-            Err(error) => {
+            (Err(error), _) => {
                 tracing::warn!(%error, "cannot accept on the admin address for now");
                 sleep(ACCEPT_RETRY_DELAY).await;
             }

@@ -3,16 +3,18 @@
 
 mod advertiser;
 mod api;
+mod door;
 mod exposition;
 mod http;
 mod job_metrics;
 mod metrics;
 mod reply;
 mod routes;
+mod upgrade;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -23,7 +25,9 @@ use tokio::sync::oneshot;
 pub use metrics::install_recorder;
 
 use advertiser::Advertiser;
+use door::Door;
 
+use crate::handover::Upgrader;
 use crate::jobs::Registry;
 use crate::reactor::{Health, Pool};
 use crate::settings::Settings;
@@ -35,13 +39,17 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct State {
     pub jobs: Registry<Pool>,
+    pub door: Door,
+    /// With the listener to hand over. A server inside another program has none.
+    pub upgrader: OnceLock<(Arc<Upgrader>, TcpListener)>,
     advertiser: Advertiser,
     tls: RwLock<Option<Arc<ServerConfig>>>,
 }
 
 impl State {
     pub fn new(jobs: Registry<Pool>) -> Self {
-        Self { advertiser: Advertiser::new(jobs.settings()), jobs, tls: RwLock::default() }
+        let (door, upgrader, tls) = Default::default();
+        Self { advertiser: Advertiser::new(jobs.settings()), jobs, door, upgrader, tls }
     }
 
     /// Puts in force those settings that can change while the server runs.
@@ -112,6 +120,7 @@ async fn keep_house(state: Arc<State>) {
     loop {
         tokio::time::sleep(HOUSEKEEPING_INTERVAL).await;
         let state = state.clone();
-        tokio::task::spawn_blocking(move || state.jobs.sweep()).await.ok();
+        let sweep = move || state.door.pass().map(|_pass| state.jobs.sweep());
+        tokio::task::spawn_blocking(sweep).await.ok();
     }
 }

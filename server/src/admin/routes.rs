@@ -7,7 +7,7 @@ use hyper::header::AUTHORIZATION;
 use hyper::{Method, Request, StatusCode};
 
 use super::reply::Reply;
-use super::{State, api, metrics};
+use super::{State, api, metrics, upgrade};
 use crate::jobs::Caller;
 
 /// `local` is the address of ours that the request came to.
@@ -26,6 +26,7 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
         "/metrics" | "/healthz" | "/readyz" => {
             Err(Reply::error(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET"))
         }
+        "/v1/upgrade" => upgrade::handle(state, &authenticate(state, request)?, request),
         path => match path.strip_prefix("/v1/") {
             Some(path) => api::handle(state, authenticate(state, request)?, path, request, local),
             None => Err(Reply::error(StatusCode::NOT_FOUND, "there is no such path")),

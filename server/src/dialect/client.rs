@@ -36,12 +36,12 @@ pub(super) use finished;
 pub struct StoreClient {
     pub store: Arc<Store>,
     /// Boxed because nearly every request finishes in one go.
-    paused: Option<Box<Paused>>,
+    pub(super) paused: Option<Box<Paused>>,
     /// Waits that have been given up, and are still being taken off their keys.
-    departures: Vec<Departure>,
+    pub(super) departures: Vec<Departure>,
 }
 
-enum Paused {
+pub(super) enum Paused {
     Reading(Bookmark),
     Filing(Bookmark, Filing),
     Writing(Bookmark, Satisfied),

@@ -18,9 +18,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Doorstep {
-    arrived: Option<Instant>,
+    pub(super) arrived: Option<Instant>,
     /// How many bytes there were at the last look, and since when.
-    seen: Option<(usize, Instant)>,
+    pub(super) seen: Option<(usize, Instant)>,
 }
 
 impl Doorstep {

@@ -7,6 +7,7 @@ mod client;
 mod context;
 mod detect;
 mod doorstep;
+mod handover;
 mod old_pytorch;
 mod outbox;
 mod paddle;

@@ -19,16 +19,16 @@ const WATCH_OR_DELETE: u8 = 7;
 const VALUE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct OldPyTorch {
-    session: PyTorch,
-    numbering: Numbering,
+    pub(super) session: PyTorch,
+    pub(super) numbering: Numbering,
     /// Present until the job's setting or the client's own requests have settled the numbering.
-    doubt: Option<Doubt>,
+    pub(super) doubt: Option<Doubt>,
 }
 
 #[derive(Default)]
-struct Doubt {
-    has_spoken: bool,
-    value_due: Option<Instant>,
+pub(super) struct Doubt {
+    pub has_spoken: bool,
+    pub value_due: Option<Instant>,
 }
 
 enum Evidence {

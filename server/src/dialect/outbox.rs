@@ -17,13 +17,13 @@ const SLICES_MAX: usize = 1024;
 /// Filled first and drained afterwards. Replies that come meanwhile go in another outbox.
 #[derive(Debug, Default)]
 pub struct Outbox {
-    bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
     /// Each value goes out just before the byte at its offset.
-    splices: VecDeque<(usize, Value)>,
-    bytes_sent: usize,
+    pub(super) splices: VecDeque<(usize, Value)>,
+    pub(super) bytes_sent: usize,
     /// How much of the first splice has gone.
-    splice_sent: usize,
-    unsent: usize,
+    pub(super) splice_sent: usize,
+    pub(super) unsent: usize,
 }
 
 impl Outbox {

@@ -14,22 +14,22 @@ use crate::store::{Arrival, Key, Store, Swap, Wait};
 
 #[derive(Default)]
 pub struct PyTorch {
-    decoder: Decoder,
-    validated: bool,
+    pub(super) decoder: Decoder,
+    pub(super) validated: bool,
     /// Opened by the first request that is not part of the handshake.
-    client: Option<StoreClient>,
-    waits: Waits,
+    pub(super) client: Option<StoreClient>,
+    pub(super) waits: Waits,
 }
 
 /// Replies carry no request id, so a connection can park only one wait.
 #[derive(Default)]
-struct Waits {
-    parked: Option<Wait>,
+pub(super) struct Waits {
+    pub parked: Option<Wait>,
     /// A key of the wait that was cancelled last, and when that wait began. Some clients wait in
     /// ten-second slices, and an operator wants to know how long they have been at it in all.
-    cancelled: Option<(Key, Instant)>,
+    pub cancelled: Option<(Key, Instant)>,
     /// The key that ended the last wait, until the client acts on it. It may be a queue.
-    woken_by: Option<Key>,
+    pub woken_by: Option<Key>,
 }
 
 impl PyTorch {

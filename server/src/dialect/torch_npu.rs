@@ -19,18 +19,18 @@ const TAGS_KEPT: usize = 8;
 
 #[derive(Default)]
 pub struct TorchNpu {
-    decoder: Decoder,
-    has_spoken: bool,
+    pub(super) decoder: Decoder,
+    pub(super) has_spoken: bool,
     /// Opened by the first request.
-    client: Option<StoreClient>,
-    waits: Waits,
+    pub(super) client: Option<StoreClient>,
+    pub(super) waits: Waits,
 }
 
 #[derive(Default)]
-struct Waits {
-    parked: HashMap<u32, (Layout, Wait)>,
+pub(super) struct Waits {
+    pub parked: HashMap<u32, (Layout, Wait)>,
     /// Tags that have had a wake-up since the last step.
-    woken: Vec<u32>,
+    pub woken: Vec<u32>,
 }
 
 impl TorchNpu {

@@ -25,31 +25,31 @@ pub const ABANDONED_AFTER: Duration = Duration::from_mins(30);
 pub const RELAUNCH_AFTER: Duration = Duration::from_secs(30);
 
 /// Its slot in the table, and the first node of its tree.
-const COMMUNICATOR_BYTES: usize = 1024;
+pub(super) const COMMUNICATOR_BYTES: usize = 1024;
 /// A member in a half-full node, and the largest contact.
-const MEMBER_BYTES: usize = 256;
+pub(super) const MEMBER_BYTES: usize = 256;
 
 #[derive(Default)]
 pub struct Communicators {
-    incomplete: HashMap<Magic, Communicator>,
-    last_check_in: Option<Instant>,
+    pub(super) incomplete: HashMap<Magic, Communicator>,
+    pub(super) last_check_in: Option<Instant>,
 }
 
-struct Communicator {
-    ranks: i32,
-    contact_bytes: usize,
+pub(super) struct Communicator {
+    pub ranks: i32,
+    pub contact_bytes: usize,
     /// Only those who have come, so that an announced size costs nothing.
-    members: BTreeMap<u32, Member>,
-    first_check_in: Instant,
-    last_check_in: Instant,
-    bytes: Charge,
-    waits: Charge,
+    pub members: BTreeMap<u32, Member>,
+    pub first_check_in: Instant,
+    pub last_check_in: Instant,
+    pub bytes: Charge,
+    pub waits: Charge,
 }
 
-struct Member {
+pub(super) struct Member {
     /// Until it has been dialled, which happens only once.
-    dial_back: Option<SocketAddr>,
-    contact: Box<[u8]>,
+    pub dial_back: Option<SocketAddr>,
+    pub contact: Box<[u8]>,
 }
 
 impl Job {

@@ -11,11 +11,19 @@ const ENDED_JOBS_MAX: usize = 256;
 pub struct Ended {
     pub summary: Summary,
     /// Made just after the job leaves the registry, with the registry unlocked.
-    pub diagnosis: OnceLock<Diagnosis>,
+    pub diagnosis: OnceLock<Findings>,
+}
+
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(untagged)]
+pub enum Findings {
+    Made(Box<Diagnosis>),
+    /// From before an upgrade, in the words of the release that made it.
+    Inherited(serde_json::Value),
 }
 
 #[derive(Default)]
-pub struct History(BTreeMap<String, VecDeque<Arc<Ended>>>);
+pub struct History(pub(super) BTreeMap<String, VecDeque<Arc<Ended>>>);
 
 impl History {
     pub fn push(&mut self, summary: Summary) -> Arc<Ended> {

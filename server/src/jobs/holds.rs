@@ -9,7 +9,7 @@ use super::request::{HoldRequest, NAME_BYTES_MAX};
 use crate::store::{Account, Charge, OverQuota, Resource};
 
 /// A name of the longest kind, and its slot in a half-full table.
-const ENTRY_BYTES: usize = NAME_BYTES_MAX + 96;
+pub(super) const ENTRY_BYTES: usize = NAME_BYTES_MAX + 96;
 
 /// How the last hold went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,11 +22,11 @@ pub enum Parted {
 
 pub struct Holds {
     /// When each lapses.
-    live: HashMap<String, Instant>,
+    pub(super) live: HashMap<String, Instant>,
     /// Which hold took each rank. It outlasts the hold, which is how a relaunch is recognised.
-    ranks: HashMap<u32, String>,
-    last: Option<Parted>,
-    charge: Charge,
+    pub(super) ranks: HashMap<u32, String>,
+    pub(super) last: Option<Parted>,
+    pub(super) charge: Charge,
 }
 
 impl Holds {

@@ -86,7 +86,7 @@ pub struct Incidents {
     pub worker_errors: Log<(IpAddr, i64), String>,
     /// Gatherings that the server gave up on, by name, and how each stood.
     pub dropped: Log<String, String>,
-    refusals: Log<(IpAddr, Reason), String>,
+    pub(super) refusals: Log<(IpAddr, Reason), String>,
 }
 
 impl Incidents {

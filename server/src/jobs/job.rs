@@ -39,37 +39,37 @@ pub struct Job {
     pub tenant: Arc<Tenant>,
     pub account: Arc<Account>,
     /// 0 until somebody says.
-    ranks: AtomicU32,
-    requests: AtomicU64,
-    ended: AtomicBool,
-    failed: AtomicBool,
-    presence: Mutex<Presence>,
+    pub(super) ranks: AtomicU32,
+    pub(super) requests: AtomicU64,
+    pub(super) ended: AtomicBool,
+    pub(super) failed: AtomicBool,
+    pub(super) presence: Mutex<Presence>,
     /// Locked after `presence`, if both are.
     pub(super) communicators: Mutex<Communicators>,
-    incidents: Mutex<Incidents>,
-    nodes: Mutex<Nodes>,
+    pub(super) incidents: Mutex<Incidents>,
+    pub(super) nodes: Mutex<Nodes>,
     /// What its relays must show.
-    secret: u128,
-    tracker: Mutex<Tracker>,
+    pub(super) secret: u128,
+    pub(super) tracker: Mutex<Tracker>,
 }
 
 /// A client is a connection that has spoken a protocol. A port scan or a health check is not one,
 /// so it neither arms a reset nor keeps keys alive.
-struct Presence {
-    store: Arc<Store>,
+pub(super) struct Presence {
+    pub store: Arc<Store>,
     /// Replaced stores, for housekeeping to free.
-    retired: Vec<Arc<Store>>,
-    clients: usize,
-    clients_ever: u64,
+    pub retired: Vec<Arc<Store>>,
+    pub clients: usize,
+    pub clients_ever: u64,
     /// The most clients at once since there were none.
-    peak: usize,
+    pub peak: usize,
     /// Whether a second launch on the same port starts with an empty key space.
-    resets: bool,
-    reset_armed: bool,
+    pub resets: bool,
+    pub reset_armed: bool,
     /// When the last client left, or the job began.
-    vacated: Instant,
+    pub vacated: Instant,
     /// Whether any client has opened the present store.
-    used: bool,
+    pub used: bool,
 }
 
 impl Job {

@@ -4,6 +4,7 @@
 pub(crate) mod communicators;
 mod diagnosis;
 mod error;
+mod handover;
 mod history;
 mod holds;
 mod incidents;
@@ -22,9 +23,10 @@ pub mod tracker;
 
 pub use diagnosis::{Diagnosis, Gathering, longest_wait};
 pub use error::JobError;
+pub use history::Findings;
 pub use incidents::{GivenUp, Parting};
 pub use job::{Charter, Job, JobId};
-pub use lease::Summary;
+pub use lease::{Kind, Summary};
 pub use nodes::SharedNode;
 pub use refusal::{Reason, Refusal};
 pub use registry::{Host, Registry};

@@ -13,8 +13,8 @@ use crate::store::{Account, Charge, OverQuota, Resource};
 
 /// The longest name that DNS allows.
 const HOST_BYTES_MAX: usize = 253;
-const NODE_BYTES: usize = 1024;
-const SEAT_BYTES: usize = 64;
+pub(super) const NODE_BYTES: usize = 1024;
+pub(super) const SEAT_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Seat {
@@ -30,7 +30,7 @@ pub struct Node {
     pub host: String,
     /// By rank.
     pub seats: BTreeMap<u32, Seat>,
-    charge: Charge,
+    pub(super) charge: Charge,
 }
 
 /// Each node has a lock of its own, so that links on different reactors do not contend.
@@ -38,9 +38,9 @@ pub type SharedNode = Arc<Mutex<Node>>;
 
 #[derive(Default)]
 pub struct Nodes {
-    linked: Slab<SharedNode>,
+    pub(super) linked: Slab<SharedNode>,
     /// By host: the last link that it had, until it has another.
-    unlinked: HashMap<String, SharedNode>,
+    pub(super) unlinked: HashMap<String, SharedNode>,
 }
 
 impl Nodes {

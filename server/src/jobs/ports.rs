@@ -11,27 +11,29 @@ use super::JobError;
 const RESERVE_DIVISOR: usize = 8;
 
 pub struct Ports {
-    total: usize,
-    rest: Duration,
-    free: VecDeque<u16>,
+    /// Ports from outside it can be inherited, and are never dealt again.
+    pub(super) range: RangeInclusive<u16>,
+    pub(super) total: usize,
+    pub(super) rest: Duration,
+    pub(super) free: VecDeque<u16>,
     /// Some clients retry for ever, and must not land in whichever job has their port next.
-    resting: VecDeque<Resting>,
+    pub(super) resting: VecDeque<Resting>,
     /// By tenant: its ports in use and at rest.
-    held: BTreeMap<String, usize>,
+    pub(super) held: BTreeMap<String, usize>,
 }
 
-struct Resting {
-    port: u16,
-    tenant: String,
-    until: Instant,
+pub(super) struct Resting {
+    pub port: u16,
+    pub tenant: String,
+    pub until: Instant,
 }
 
 impl Ports {
     /// Deals from a random offset, so that a restarted server does not repeat its predecessor.
     pub fn new(range: RangeInclusive<u16>, rest: Duration) -> Self {
-        let mut free: VecDeque<_> = range.collect();
+        let mut free: VecDeque<_> = range.clone().collect();
         free.rotate_left(fastrand::usize(0..=free.len()));
-        Self { total: free.len(), rest, free, resting: VecDeque::new(), held: BTreeMap::new() }
+        Self { range, total: free.len(), rest, free, resting: VecDeque::new(), held: BTreeMap::new() }
     }
 
     /// Returns what `bind` gave for the first free port that no other program has.
@@ -70,7 +72,7 @@ impl Ports {
             "none of the {} job ports is free: {} have jobs, {resting} are resting after one, and \
              other programs have {elsewhere}; widen job_ports or shorten port_rest",
             self.total,
-            self.total - resting - elsewhere
+            self.total.saturating_sub(resting + elsewhere)
         )))
     }
 
@@ -85,7 +87,7 @@ impl Ports {
 
     fn wake_rested(&mut self, now: Instant) {
         while let Some(rested) = self.resting.pop_front_if(|resting| resting.until <= now) {
-            self.free.push_back(rested.port);
+            self.free.extend(Some(rested.port).filter(|port| self.range.contains(port)));
             self.held.entry(rested.tenant).and_modify(|held| *held -= 1);
         }
     }

@@ -11,7 +11,7 @@ use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::history::{Ended, History};
+use super::history::{Ended, Findings, History};
 use super::holds::Holds;
 use super::lease::{EndReason, Kind, Lease, Summary};
 use super::ports::Ports;
@@ -22,7 +22,7 @@ use crate::settings::{JobOptions, Settings};
 use crate::store::{Account, Charge, Resource, Scope};
 
 /// What an empty job takes: its shards, its incidents and its place in the tables.
-const JOB_BYTES: usize = 8 << 10;
+pub(super) const JOB_BYTES: usize = 8 << 10;
 /// In choosing a home, a job weighs as much as this many connections: its ranks are on their way.
 const JOB_WEIGHT: usize = 16;
 
@@ -45,10 +45,10 @@ pub struct Registry<H> {
     pub host: H,
     pub account: Arc<Account>,
     pub tenants: Tenants,
-    settings: Settings,
+    pub(super) settings: Settings,
     /// For jobs' ports and connections together.
-    descriptors: u64,
-    roll: Mutex<Roll>,
+    pub(super) descriptors: u64,
+    pub(super) roll: Mutex<Roll>,
 }
 
 /// The registry while it is locked, and the jobs that have been struck off meanwhile.
@@ -167,7 +167,7 @@ impl<H: Host> Registry<H> {
         })
     }
 
-    pub fn diagnose(&self, target: Target<'_>) -> Result<(Summary, Diagnosis), JobError> {
+    pub fn diagnose(&self, target: Target<'_>) -> Result<(Summary, Findings), JobError> {
         match self.with_lease(target, |lease, _| Ok((lease.summary(), lease.job.clone()))) {
             Ok((summary, job)) => Ok((summary, self.examine(&job))),
             Err(JobError::NotFound(message)) => {
@@ -274,11 +274,12 @@ impl<H: Host> Registry<H> {
         })
     }
 
-    fn examine(&self, job: &Job) -> Diagnosis {
-        Diagnosis::of(job, self.settings.stuck_after, self.host.now(), self.host.wall_clock())
+    fn examine(&self, job: &Job) -> Findings {
+        let (now, wall_clock) = (self.host.now(), self.host.wall_clock());
+        Findings::Made(Box::new(Diagnosis::of(job, self.settings.stuck_after, now, wall_clock)))
     }
 
-    fn descriptors_left(&self, roll: &Roll) -> u64 {
+    pub(super) fn descriptors_left(&self, roll: &Roll) -> u64 {
         self.descriptors.saturating_sub(roll.live.len() as u64)
     }
 

@@ -16,7 +16,7 @@ pub const DEFAULT_TENANT: &str = "default";
 pub struct Tenant {
     pub name: String,
     pub account: Arc<Account>,
-    tls: RwLock<TlsOffer>,
+    pub(super) tls: RwLock<TlsOffer>,
 }
 
 /// The kinds of TLS that a tenant's jobs can serve.
@@ -63,15 +63,15 @@ impl Caller {
 }
 
 pub struct Tenants {
-    server: Arc<Account>,
-    table: RwLock<Table>,
+    pub(super) server: Arc<Account>,
+    pub(super) table: RwLock<Table>,
 }
 
 #[derive(Default)]
-struct Table {
+pub(super) struct Table {
     /// Also those that the settings no longer name, for as long as they have jobs.
-    by_name: BTreeMap<String, Arc<Tenant>>,
-    tokens: Vec<(Token, Caller)>,
+    pub by_name: BTreeMap<String, Arc<Tenant>>,
+    pub tokens: Vec<(Token, Caller)>,
 }
 
 impl Tenants {

@@ -16,7 +16,7 @@ use crate::store::{Account, Address, Charge, OverQuota, Resource, Wakes};
 /// sooner would fail a long training at its very last step.
 pub const RUN_SILENCE_MAX: Duration = Duration::from_hours(7 * 24);
 /// A worker's slots in half-full tables, and its sort key.
-const WORKER_BYTES: usize = 512;
+pub(super) const WORKER_BYTES: usize = 512;
 
 /// Who sent a command. Nothing in it is secret, so it guards against mistakes only.
 #[derive(Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct Worker {
 
 /// A waiting worker's claim to its answer. Tickets rise with arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Ticket(pub(super) u64);
 
 /// The worker that follows another in the ring.
 #[derive(Clone, Copy, Debug)]
@@ -43,26 +43,26 @@ pub struct Successor {
     pub listener: SocketAddr,
 }
 
-struct Member {
-    worker: Worker,
-    _bytes: Charge,
+pub(super) struct Member {
+    pub worker: Worker,
+    pub _bytes: Charge,
 }
 
-struct Waiting {
-    member: Member,
-    wake: Address,
-    since: Instant,
-    _wait: Charge,
+pub(super) struct Waiting {
+    pub member: Member,
+    pub wake: Address,
+    pub since: Instant,
+    pub _wait: Charge,
 }
 
-struct Run {
+pub(super) struct Run {
     /// By rank. A worker that has shut down or been stopped is struck off.
-    members: Vec<Option<Member>>,
-    remaining: usize,
-    last_heard: Instant,
+    pub members: Vec<Option<Member>>,
+    pub remaining: usize,
+    pub last_heard: Instant,
     /// False once a later start suggests that the workers are gone and their ports are others'.
-    is_current: bool,
-    has_failed: bool,
+    pub is_current: bool,
+    pub has_failed: bool,
 }
 
 /// What follows from a worker's error.
@@ -75,11 +75,11 @@ pub struct Failure {
 
 #[derive(Default)]
 pub struct Tracker {
-    tickets_issued: u64,
-    waiting: BTreeMap<Ticket, Waiting>,
+    pub(super) tickets_issued: u64,
+    pub(super) waiting: BTreeMap<Ticket, Waiting>,
     /// Answers that their connections have yet to collect.
-    answers: BTreeMap<Ticket, Successor>,
-    run: Option<Run>,
+    pub(super) answers: BTreeMap<Ticket, Successor>,
+    pub(super) run: Option<Run>,
 }
 
 impl Tracker {

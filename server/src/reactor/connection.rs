@@ -102,8 +102,8 @@ pub struct Connection {
     /// Nothing more can be sent, so replies are dropped.
     pub deaf: bool,
 
-    bytes: Charge,
-    _place: Charge,
+    pub(super) bytes: Charge,
+    pub(super) _place: Charge,
 }
 
 impl Connection {

@@ -21,16 +21,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// A lane's dials.
 #[derive(Default)]
 pub struct Dials {
-    line: VecDeque<Queued>,
+    pub(super) line: VecDeque<Queued>,
     pub under_way: usize,
     /// Until an alarm.
     pub resting: bool,
 }
 
-struct Queued {
-    dial: Dial,
-    since: Instant,
-    _bytes: Charge,
+pub(super) struct Queued {
+    pub dial: Dial,
+    pub since: Instant,
+    pub _bytes: Charge,
 }
 
 impl Dials {

@@ -11,6 +11,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::Stats;
 use super::health::Pulse;
+use super::handover::Loan;
 use super::mailbox::Mailbox;
 use crate::jobs::{Job, JobId};
 use crate::store::{Address, Charge};
@@ -37,6 +38,8 @@ pub enum Message {
         quiet: Sender<()>,
         resume: Receiver<()>,
     },
+    /// Stop every operation, and send the reactor's state there until it is given back.
+    Lend(Sender<Loan>),
     Stop,
 }
 

@@ -42,7 +42,7 @@ pub struct Lane {
     pub dials: Dials,
     /// Set once the job has ended, and dropped with the lane to tell whoever ended it.
     pub ending: Option<Sender<()>>,
-    in_rotation: bool,
+    pub(super) in_rotation: bool,
 }
 
 #[derive(Default)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::handle::Message;
+use super::handover::Loan;
 use super::lane::{Accepting, Listener};
 use super::token::Token;
 use super::{Reactor, Stats};
@@ -15,6 +16,7 @@ use crate::store::Address;
 /// Mail that the loop itself must act on.
 pub enum Order {
     Pause { quiet: Sender<()>, resume: Receiver<()> },
+    Lend(Sender<Loan>),
     Stop,
 }
 
@@ -42,6 +44,7 @@ impl Reactor {
                 Message::End(job, done) => self.end_job(job, done),
                 Message::Report(asker) => drop(asker.send(self.report())),
                 Message::Quiesce { quiet, resume } => orders.push(Order::Pause { quiet, resume }),
+                Message::Lend(borrower) => orders.push(Order::Lend(borrower)),
                 Message::Stop => orders.push(Order::Stop),
             }
         }

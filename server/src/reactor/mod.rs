@@ -11,6 +11,7 @@ mod dials;
 mod driver;
 mod events;
 mod handle;
+mod handover;
 mod health;
 mod lane;
 mod mail;
@@ -38,6 +39,7 @@ use connection::Connection;
 use driver::Driver;
 use handle::{Handle, Message};
 pub use health::{Ailment, Health};
+pub use handover::Standstill;
 use lane::Lanes;
 use mail::Order;
 use own_ports::OwnPorts;
@@ -109,7 +111,14 @@ impl Reactor {
             self.sound_alarms();
             for order in self.read_mail() {
                 self.quiesce(driver)?;
-                let Order::Pause { quiet, resume } = order else { return Ok(()) };
+                let (quiet, resume) = match order {
+                    Order::Pause { quiet, resume } => (quiet, resume),
+                    Order::Lend(borrower) => {
+                        self.lend(driver, &borrower);
+                        continue;
+                    }
+                    Order::Stop => return Ok(()),
+                };
                 quiet.send(()).ok();
                 drop(quiet);
                 resume.recv().ok();

@@ -30,7 +30,7 @@ pub fn probe_io_uring() -> io::Result<()> {
 }
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     kind: DriverKind,
     keepalive: Duration,
     threads: Mutex<Vec<JoinHandle<()>>>,

@@ -56,7 +56,7 @@ impl Reactor {
         visit
     }
 
-    fn serve(&mut self, index: usize, must_yield: bool, budget: &mut Budget) -> Visit {
+    pub(super) fn serve(&mut self, index: usize, must_yield: bool, budget: &mut Budget) -> Visit {
         let served = self.with_session(index, budget, |connection, cx, stats| {
             serve_requests(connection, must_yield, cx, stats)
         });
@@ -88,7 +88,7 @@ impl Reactor {
         Visit::Done
     }
 
-    fn leave(&mut self, index: usize, budget: &mut Budget) -> Visit {
+    pub(super) fn leave(&mut self, index: usize, budget: &mut Budget) -> Visit {
         let has_left = self.with_session(index, budget, |connection, cx, _| {
             connection.session.leave(connection.parting, cx)
         });

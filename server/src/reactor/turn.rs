@@ -75,7 +75,7 @@ impl Reactor {
         self.deliver_wakes();
     }
 
-    fn deliver_wakes(&mut self) {
+    pub(super) fn deliver_wakes(&mut self) {
         let mut wakes = std::mem::take(&mut self.effects.wakes);
         wakes.drain(..).for_each(|address| self.wake(address));
         self.effects.wakes = wakes;

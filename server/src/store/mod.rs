@@ -8,6 +8,7 @@ mod barrier;
 mod claim;
 mod counter;
 mod entry;
+mod handover;
 mod queue;
 mod survey;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use dashmap::DashMap;
 pub use account::{Account, Charge, OverQuota, Resource, Scope};
 pub use barrier::Arrival;
 use entry::Entry;
+pub use handover::{Loader, Saver};
 pub use survey::{BarrierView, Parked};
 pub use value::Value;
 pub use values::Swap;

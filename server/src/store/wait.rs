@@ -23,9 +23,9 @@ pub struct Wait {
     pub(super) keys: Vec<Key>,
     /// For a barrier, the key's version with this arrival counted.
     pub(super) arrival_version: Option<u64>,
-    parked_at: Instant,
-    bytes: Charge,
-    _counted: Charge,
+    pub(super) parked_at: Instant,
+    pub(super) bytes: Charge,
+    pub(super) _counted: Charge,
 }
 
 impl Wait {

@@ -18,6 +18,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The whole exchange, including its turn in the server's backlog.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// For a POST, which is an upgrade and cannot be repeated. The server hangs up before this.
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(35);
+
 /// A list of a job on every port is under half of this.
 const REPLY_BYTES_MAX: u64 = 128 << 20;
 
@@ -74,14 +77,17 @@ impl Http {
         path: &str,
         body: Option<Value>,
     ) -> Result<(u16, Vec<u8>), ureq::Error> {
+        let timeout = if method == Method::POST { UPGRADE_TIMEOUT } else { REQUEST_TIMEOUT };
         let mut request = Request::builder().method(method).uri(self.address.url(path));
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.secret));
         }
         let mut response = match body {
-            Some(body) => self
-                .agent
-                .run(request.header("Content-Type", "application/json").body(body.to_string())?),
+            Some(body) => {
+                let request = request.header("Content-Type", "application/json");
+                let request = self.agent.configure_request(request.body(body.to_string())?);
+                self.agent.run(request.timeout_global(Some(timeout)).build())
+            }
             None => self.agent.run(request.body(())?),
         }?;
         let reply = response.body_mut().with_config().limit(REPLY_BYTES_MAX).read_to_vec()?;

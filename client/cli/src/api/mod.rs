@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 pub use address::Address;
-pub use model::{Diagnosis, HoldRequest, Job, JobList, JobRequest};
+pub use model::{Diagnosis, HoldRequest, Job, JobList, JobRequest, Upgraded};
 pub use retry::jittered;
 
 use crate::arguments::{self, ServerFlags};
@@ -142,6 +142,10 @@ impl Api {
 
     pub fn drop_hold(&self, job: &Job, hold: &HoldRequest) -> Result<Answer<Job>, Failure> {
         self.call(Method::DELETE, &self.hold_path(job, hold), None)
+    }
+
+    pub fn upgrade(&self, force: bool) -> Result<Answer<Upgraded>, Failure> {
+        self.call(Method::POST, "/v1/upgrade", Some(json!({"force": force})))
     }
 
     fn hold_path(&self, job: &Job, hold: &HoldRequest) -> String {

@@ -109,3 +109,28 @@ impl From<&JobOptions> for JobRequest {
         }
     }
 }
+
+#[derive(Deserialize)]
+pub struct Upgraded {
+    pub from: Process,
+    pub to: Process,
+    pub jobs: u64,
+    pub connections: u64,
+    pub pause_seconds: f64,
+    pub dropped: Vec<Dropped>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Process {
+    pub version: String,
+    pub pid: u32,
+}
+
+/// A job's TLS connections.
+#[derive(Deserialize)]
+pub struct Dropped {
+    pub tenant: String,
+    pub job: String,
+    pub connections: u64,
+}

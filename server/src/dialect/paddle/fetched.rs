@@ -12,12 +12,18 @@ const KEYS_MAX: usize = 1 << 14;
 /// An entry of a table that has just doubled.
 const KEY_BYTES: usize = 40;
 
+/// FNV-1a. The hashes outlive the process in an upgrade, so the function can never change.
+fn hash(key: &[u8]) -> u64 {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    key.iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
 #[derive(Default)]
 pub struct Fetched {
     /// By a hash of the key. A collision can at worst cause a needless hold, or miss one.
-    versions: HashMap<u64, u64>,
-    charge: Option<Charge>,
-    overflowed: bool,
+    pub(super) versions: HashMap<u64, u64>,
+    pub(super) charge: Option<Charge>,
+    pub(super) overflowed: bool,
 }
 
 impl Fetched {
@@ -27,11 +33,14 @@ impl Fetched {
     }
 
     pub fn version(&self, key: &[u8]) -> Option<u64> {
-        self.versions.get(&self.versions.hasher().hash_one(key)).copied()
+        self.versions.get(&hash(key)).copied()
     }
 
     pub fn remember(&mut self, key: &[u8], version: u64, account: &Arc<Account>) {
-        let hash = self.versions.hasher().hash_one(key);
+        self.remember_hash(hash(key), version, account);
+    }
+
+    pub fn remember_hash(&mut self, hash: u64, version: u64, account: &Arc<Account>) {
         if self.versions.contains_key(&hash) || self.make_room(account) {
             self.versions.insert(hash, version);
         } else {

@@ -3,6 +3,7 @@
 
 mod fetched;
 mod gloo;
+mod handover;
 
 use std::time::{Duration, Instant};
 

@@ -2,6 +2,7 @@
 //!
 //! The link is not a client of the job. The ranks that it reports are, as if each had connected.
 
+mod handover;
 mod waits;
 
 use muster_wire::pytorch::{Numbering, Request};

@@ -18,20 +18,20 @@ use crate::store::{Address, Arrival, Key, Wait};
 #[derive(Default)]
 pub struct Waits {
     /// By the relay's id, which is also the tag of their wake-ups.
-    groups: HashMap<u32, Group>,
-    woken: VecDeque<u32>,
+    pub(super) groups: HashMap<u32, Group>,
+    pub(super) woken: VecDeque<u32>,
     /// How many clients of the record being served have been filed.
-    filed: u32,
+    pub(super) filed: u32,
     /// A key of the wait that was cancelled last, and when that wait began, for its retry.
-    cancelled: Option<(Key, Instant)>,
+    pub(super) cancelled: Option<(Key, Instant)>,
 }
 
 #[derive(Default)]
-struct Group {
+pub(super) struct Group {
     /// Oldest first.
-    waits: VecDeque<Wait>,
+    pub waits: VecDeque<Wait>,
     /// Waits on one key are released in order, and waits on several need not be.
-    has_several_keys: bool,
+    pub has_several_keys: bool,
 }
 
 impl Waits {

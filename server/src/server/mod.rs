@@ -1,15 +1,22 @@
 //! Putting the parts together.
 
+mod takeover;
+
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::admin::{Admin, State};
+use crate::handover::Upgrader;
 use crate::host;
 use crate::jobs::{Host, JobError, Registry};
 use crate::reactor::{DriverKind, Pool};
 use crate::settings::{IoChoice, Settings};
 use crate::tls::{Credentials, TlsError};
+
+/// How long the admin address has to finish its replies after a hand-over.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -24,6 +31,10 @@ pub enum StartError {
     Tls(#[from] TlsError),
     #[error("the standing job on {0} cannot start: {1}")]
     Standing(SocketAddr, JobError),
+    #[error("cannot take over the old process's state: {0}")]
+    Inherit(io::Error),
+    #[error("--admin has changed from {0} to {1}, and that takes a restart")]
+    AdminMoved(SocketAddr, SocketAddr),
     #[error("cannot start: {0}")]
     Io(#[from] io::Error),
 }
@@ -46,6 +57,10 @@ pub struct Server {
 
 impl Server {
     pub fn start(settings: Settings) -> Result<Self, StartError> {
+        Self::start_afresh(settings, None)
+    }
+
+    pub(crate) fn start_afresh(settings: Settings, upgrader: Option<Arc<Upgrader>>) -> Result<Self, StartError> {
         let credentials = Credentials::load(&settings)?;
         let reactors = start_reactors(&settings)?;
         let bind_error = |flag, address| move |source| StartError::Bind { flag, address, source };
@@ -68,15 +83,36 @@ impl Server {
             tracing::info!(target: "lifecycle", job = job.name, %address, "listening");
         }
 
-        let admin = Admin::start(admin_listener, state.clone())?;
+        Ok(Self::assemble(state, admin_listener, job_addresses, upgrader)?.open())
+    }
+
+    /// The admin address accepts nothing until [`Server::open`].
+    fn assemble(
+        state: Arc<State>,
+        listener: TcpListener,
+        job_addresses: Vec<SocketAddr>,
+        upgrader: Option<Arc<Upgrader>>,
+    ) -> io::Result<Self> {
+        if let Some(upgrader) = upgrader {
+            state.upgrader.set((upgrader, listener.try_clone()?)).ok();
+        }
+        Ok(Self { admin: Admin::start(listener, state.clone())?, state, job_addresses })
+    }
+
+    fn open(self) -> Self {
+        self.state.door.open();
         tracing::info!(
             target: "lifecycle",
-            admin = %admin.address(),
-            io = state.jobs.host.kind().label(),
-            reactors = settings.reactors,
+            admin = %self.admin.address(),
+            io = self.reactors().kind().label(),
+            reactors = self.settings().reactors,
             "ready"
         );
-        Ok(Self { admin, state, job_addresses })
+        self
+    }
+
+    pub(crate) fn finish_replies(&self) {
+        self.state.door.await_visitors(0, FAREWELL_TIMEOUT);
     }
 
     /// The settings that it started with.

@@ -1,0 +1,75 @@
+//! Keeping the admin address still while its listener and the registry are handed over.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tokio::sync::watch;
+
+/// How long requests that have been accepted get to finish before the registry is locked.
+const SHUTTING_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// It starts closed. While it is, clients wait in the listener's backlog.
+#[derive(Default)]
+pub struct Door {
+    is_open: watch::Sender<bool>,
+    /// Each connection holds a clone.
+    visitors: Arc<()>,
+    has_moved: RwLock<bool>,
+}
+
+/// The door opens again when this is dropped, unless the server has moved.
+pub struct Shut<'a> {
+    door: &'a Door,
+    has_moved: RwLockWriteGuard<'a, bool>,
+}
+
+impl Door {
+    pub fn open(&self) {
+        self.is_open.send_replace(true);
+    }
+
+    /// Runs `accept`, but only while the door is open.
+    pub async fn admit<F: Future>(&self, accept: impl Fn() -> F) -> (F::Output, Arc<()>) {
+        let mut is_open = self.is_open.subscribe();
+        loop {
+            is_open.wait_for(|is_open| *is_open).await.ok();
+            tokio::select! {
+                biased;
+                _ = is_open.changed() => {}
+                accepted = accept() => return (accepted, self.visitors.clone()),
+            }
+        }
+    }
+
+    /// Hold this while using the registry. There is none once the registry is another process's.
+    pub fn pass(&self) -> Option<RwLockReadGuard<'_, bool>> {
+        Some(self.has_moved.read()).filter(|has_moved| !**has_moved)
+    }
+
+    /// For a caller that is itself serving a connection, and holds no pass.
+    pub fn shut(&self) -> Shut<'_> {
+        self.is_open.send_replace(false);
+        self.await_visitors(1, SHUTTING_TIMEOUT);
+        Shut { door: self, has_moved: self.has_moved.write() }
+    }
+
+    pub fn await_visitors(&self, at_most: usize, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        while Arc::strong_count(&self.visitors) - 1 > at_most && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Shut<'_> {
+    pub fn for_good(mut self) {
+        *self.has_moved = true;
+    }
+}
+
+impl Drop for Shut<'_> {
+    fn drop(&mut self) {
+        self.door.is_open.send_replace(!*self.has_moved);
+    }
+}

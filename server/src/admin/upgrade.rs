@@ -1,0 +1,55 @@
+//! `POST /v1/upgrade`.
+
+use std::os::fd::AsFd;
+
+use hyper::body::Bytes;
+use hyper::header::ORIGIN;
+use hyper::{Method, Request, StatusCode};
+use serde::Deserialize;
+
+use super::door::Shut;
+use super::reply::Reply;
+use super::{State, api};
+use crate::handover::UpgradeError;
+use crate::jobs::Caller;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Terms {
+    #[serde(default)]
+    force: bool,
+}
+
+pub fn handle(state: &State, caller: &Caller, request: &Request<Bytes>) -> Result<Reply, Reply> {
+    if request.method() != Method::POST {
+        return Err(Reply::error(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST"));
+    }
+    // Any web page can have a browser POST to a loopback address that needs no token.
+    if !matches!(caller, Caller::Operator) || request.headers().contains_key(ORIGIN) {
+        return Err(Reply::error(StatusCode::FORBIDDEN, "only the operator may upgrade the server"));
+    }
+    if request.uri().query().is_some() {
+        return Err(Reply::error(StatusCode::BAD_REQUEST, "this path takes no query"));
+    }
+    let Terms { force } = serde_json::from_value(api::fields(request)?.into())
+        .map_err(|error| Reply::error(StatusCode::BAD_REQUEST, error))?;
+    let Some((upgrader, listener)) = state.upgrader.get() else {
+        return Err(Reply::error(StatusCode::CONFLICT, "this server is part of another program"));
+    };
+
+    let mut shut = None;
+    let shut_admin = || shut = Some(state.door.shut());
+    match upgrader.upgrade(&state.jobs, listener.as_fd(), force, shut_admin) {
+        Ok(upgraded) => {
+            shut.into_iter().for_each(Shut::for_good);
+            Ok(Reply::json(StatusCode::OK, &upgraded))
+        }
+        Err(error) => {
+            tracing::error!(target: "lifecycle", %error, "not upgraded");
+            Err(match error {
+                UpgradeError::Refused(_) => Reply::error(StatusCode::CONFLICT, error),
+                UpgradeError::Failed(_) => Reply::error(StatusCode::INTERNAL_SERVER_ERROR, error),
+            })
+        }
+    }
+}

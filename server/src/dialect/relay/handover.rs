@@ -1,0 +1,49 @@
+//! A relay's link into a snapshot and back.
+
+use super::Relay;
+use super::waits::{Group, Waits};
+use crate::dialect::client::StoreClient;
+use crate::jobs::Job;
+use crate::snapshot::{self as saved, Unfit};
+use crate::store::{Address, Loader, Saver};
+
+impl Relay {
+    pub fn save(&self, saver: &mut Saver) -> Result<saved::Relay, Unfit> {
+        let Self { decoder: _, node, joined, client, waits } = self;
+        let Waits { groups, woken: _, filed: 0, cancelled } = waits else {
+            return Err(Unfit("a relay's wait is half filed"));
+        };
+        Ok(saved::Relay {
+            node: node.as_ref().map(|(_, place)| *place),
+            joined: *joined,
+            has_store: StoreClient::save(client, saver)?,
+            cancelled: saver.retry(cancelled),
+            groups: (groups.iter())
+                .map(|(&id, Group { waits, has_several_keys })| saved::WaitGroup {
+                    id,
+                    waits: waits.iter().map(|wait| saver.wait(wait)).collect(),
+                    has_several_keys: *has_several_keys,
+                })
+                .collect(),
+        })
+    }
+
+    pub fn restore(
+        from: saved::Relay,
+        job: &Job,
+        address: Address,
+        loader: &mut Loader,
+    ) -> Result<Self, Unfit> {
+        let saved::Relay { node, joined, has_store, groups, cancelled } = from;
+        let mut all = Waits { cancelled: loader.retry(cancelled)?, ..Waits::default() };
+        for saved::WaitGroup { id, waits, has_several_keys } in groups {
+            let address = Address { tag: id, ..address };
+            let waits = waits.into_iter().map(|wait| loader.wait(wait, address));
+            all.groups.insert(id, Group { waits: waits.collect::<Result<_, _>>()?, has_several_keys });
+            all.note_wake(id);
+        }
+        let node = node.map(|place| job.nodes().linked_at(place).map(|node| (node, place)));
+        let client = StoreClient::restore(has_store, loader);
+        Ok(Self { decoder: Default::default(), node: node.transpose()?, joined, client, waits: all })
+    }
+}

@@ -1,0 +1,121 @@
+//! The new process, as the old one sees it. Every wait for it is bounded.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use super::VARIABLE;
+use super::channel::{COMMIT, Word, send_state};
+use crate::snapshot::{FORMAT, Snapshot};
+
+/// For it to load its settings and start its reactors. Jobs are served meanwhile.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each sign of progress while jobs are paused.
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// Restoring a state may take this many times as long as sending it did, besides the above.
+const RESTORING_FACTOR: u32 = 4;
+/// For a process that has hung up to exit, so that its status can be reported.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
+const WORD_BYTES_MAX: u64 = 1 << 20;
+
+/// Killed on drop, unless it has been committed to. Errors are sentences with it as their subject.
+pub struct Successor {
+    child: Child,
+    channel: BufReader<UnixStream>,
+    is_committed: bool,
+}
+
+impl Successor {
+    /// Returns it, and its version, once it is ready for the state.
+    pub fn start(mut command: Command) -> Result<(Self, String), String> {
+        let cannot = |error| format!("cannot be started: {error}");
+        let (ours, theirs) = UnixStream::pair().map_err(cannot)?;
+        ours.set_write_timeout(Some(STALL_TIMEOUT)).map_err(cannot)?;
+        // The watchdog is for whichever process is the main one, and that will be the child.
+        command.env(VARIABLE, "1").env_remove("WATCHDOG_PID").stdin(OwnedFd::from(theirs));
+        let child = command.spawn().map_err(cannot)?;
+        // It holds the child's end, which must close when the child does.
+        drop(command);
+
+        let mut successor = Self { child, channel: BufReader::new(ours), is_committed: false };
+        match successor.hear(START_TIMEOUT)? {
+            Word::Ready { version, formats } if formats.contains(&FORMAT) => Ok((successor, version)),
+            Word::Ready { formats, .. } => {
+                Err(format!("reads the hand-over formats {formats:?}, and this release writes {FORMAT}"))
+            }
+            _ => Err("spoke out of turn".into()),
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns what it has to tell the operator, once it has accepted the state.
+    pub fn offer(&mut self, descriptors: &[BorrowedFd<'_>], snapshot: &Snapshot) -> Result<Vec<String>, String> {
+        let began = Instant::now();
+        match send_state(self.channel.get_ref(), descriptors, snapshot) {
+            // If it has hung up, it may have said why.
+            Err(error) if !has_hung_up(&error) => return Err(self.explain(&error)),
+            _ => {}
+        }
+        match self.hear(STALL_TIMEOUT + began.elapsed() * RESTORING_FACTOR)? {
+            Word::Accepted { notes } => Ok(notes),
+            _ => Err("spoke out of turn".into()),
+        }
+    }
+
+    /// One byte either arrives or does not, so after an error the sockets are still ours.
+    pub fn commit(&mut self) -> Result<(), String> {
+        self.channel.get_ref().write_all(&COMMIT).map_err(|error| self.explain(&error))?;
+        self.is_committed = true;
+        Ok(())
+    }
+
+    pub fn await_service(&mut self) -> Result<(), String> {
+        self.hear(START_TIMEOUT).map(drop)
+    }
+
+    fn hear(&mut self, timeout: Duration) -> Result<Word, String> {
+        let mut line = String::new();
+        let read = self.channel.get_ref().set_read_timeout(Some(timeout));
+        match read.and_then(|()| self.channel.by_ref().take(WORD_BYTES_MAX).read_line(&mut line)) {
+            Ok(0) => Err(self.explain(&ErrorKind::BrokenPipe.into())),
+            Err(error) => Err(self.explain(&error)),
+            Ok(_) => match serde_json::from_str(&line) {
+                Ok(Word::Failed { cause }) => Err(format!("failed: {cause}")),
+                Ok(word) => Ok(word),
+                Err(error) => Err(format!("does not answer as musterd does: {error}")),
+            },
+        }
+    }
+
+    fn explain(&mut self, error: &io::Error) -> String {
+        if error.kind() == ErrorKind::WouldBlock {
+            return "did not answer in time".into();
+        }
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        while has_hung_up(error) && Instant::now() < deadline {
+            if let Ok(Some(status)) = self.child.try_wait() {
+                return format!("ended ({status}); what it printed is in the server's log");
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        format!("cannot be reached: {error}")
+    }
+}
+
+fn has_hung_up(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+}
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        if !self.is_committed {
+            self.child.kill().ok();
+            self.child.wait().ok();
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! An upgrade from start to end, in the old process.
+
+use std::ffi::OsString;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::VERSION;
+use super::successor::Successor;
+use crate::jobs::Registry;
+use crate::reactor::Pool;
+use crate::snapshot::Unfit;
+use crate::systemd;
+
+/// Jobs named in a refusal. The rest are counted.
+const NAMED_MAX: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum UpgradeError {
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}. The old process carries on, and has lost nothing")]
+    Failed(String),
+}
+
+impl From<Unfit> for UpgradeError {
+    fn from(unfit: Unfit) -> Self {
+        Self::Failed(format!("the state cannot be saved now, as {unfit}"))
+    }
+}
+
+/// As the API shows it. `docs/upgrading.md` describes the fields.
+#[derive(Serialize)]
+pub struct Upgraded {
+    from: Process,
+    to: Process,
+    jobs: usize,
+    connections: usize,
+    pause_seconds: f64,
+    dropped: Vec<Dropped>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    version: String,
+    pid: u32,
+}
+
+#[derive(Serialize)]
+struct Dropped {
+    tenant: String,
+    job: String,
+    connections: usize,
+}
+
+enum Stage {
+    Serving,
+    HandedTo(u32),
+    Stopping,
+}
+
+pub struct Upgrader {
+    /// As it was named, links and all, since it is the file that is there now that is wanted.
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    /// Locked for the whole of an upgrade.
+    stage: Mutex<Stage>,
+    on_handover: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Upgrader {
+    /// `command_line` is this process's own, starting with its name.
+    pub fn new(command_line: Vec<OsString>, on_handover: impl Fn() + Send + Sync + 'static) -> Self {
+        let mut command_line = command_line.into_iter();
+        Self {
+            program: command_line.next().unwrap_or_default().into(),
+            arguments: command_line.collect(),
+            stage: Mutex::new(Stage::Serving),
+            on_handover: Box::new(on_handover),
+        }
+    }
+
+    /// `shut_admin` must keep the job API and housekeeping still from when it is called.
+    pub fn upgrade(
+        &self,
+        jobs: &Registry<Pool>,
+        admin: BorrowedFd<'_>,
+        force: bool,
+        shut_admin: impl FnOnce(),
+    ) -> Result<Upgraded, UpgradeError> {
+        if std::process::id() == 1 {
+            return Err(UpgradeError::Refused(
+                "musterd is PID 1, so its container would end with it; start a new container, \
+                 and stop this one once its jobs have finished"
+                    .into(),
+            ));
+        }
+        let stage = self.stage.try_lock().filter(|stage| matches!(**stage, Stage::Serving));
+        let busy = || UpgradeError::Refused("the server is upgrading or stopping already".into());
+        let mut stage = stage.ok_or_else(busy)?;
+        let blame = |what| UpgradeError::Failed(format!("the new {} {what}", self.program.display()));
+
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
+        let (mut successor, version) = Successor::start(command).map_err(blame)?;
+        shut_admin();
+
+        let paused = Instant::now();
+        let mut reactors = jobs.host.stand_still()?;
+        let dropped: Vec<_> = (reactors.encrypted().into_iter())
+            .map(|((tenant, job), connections)| Dropped { tenant, job, connections })
+            .collect();
+        if !force && !dropped.is_empty() {
+            return Err(refuse_to_drop(&dropped));
+        }
+        let mut descriptors = vec![admin];
+        let snapshot = jobs.save(0, |job, saver| reactors.save(job, saver, &mut descriptors))?;
+        let mut notes = successor.offer(&descriptors, &snapshot).map_err(blame)?;
+
+        successor.commit().map_err(blame)?;
+        reactors.own_sockets(false);
+        *stage = Stage::HandedTo(successor.id());
+        systemd::main_process_is(successor.id());
+        if let Err(what) = successor.await_service() {
+            notes.push(format!("the new process has every socket, but then it {what}"));
+        }
+        let pause_seconds = paused.elapsed().as_secs_f64();
+        drop(reactors);
+        (self.on_handover)();
+
+        let sent: usize = snapshot.leases.iter().map(|it| it.sockets.connections.len()).sum();
+        let connections = sent - dropped.iter().map(|it| it.connections).sum::<usize>();
+        let (jobs, pid) = (snapshot.leases.len(), successor.id());
+        tracing::info!(target: "lifecycle", version, pid, jobs, connections, pause_seconds, "handed over");
+        let from = Process { version: VERSION.into(), pid: std::process::id() };
+        Ok(Upgraded { from, to: Process { version, pid }, jobs, connections, pause_seconds, dropped, notes })
+    }
+
+    /// Waits for any upgrade under way and allows no more. Returns the process that has taken over.
+    pub fn close(&self) -> Option<u32> {
+        match std::mem::replace(&mut *self.stage.lock(), Stage::Stopping) {
+            Stage::HandedTo(pid) => Some(pid),
+            Stage::Serving | Stage::Stopping => None,
+        }
+    }
+}
+
+fn refuse_to_drop(jobs: &[Dropped]) -> UpgradeError {
+    let name = |it: &Dropped| format!("{} of the tenant {} has {}", it.job, it.tenant, it.connections);
+    let mut names: Vec<_> = jobs.iter().take(NAMED_MAX).map(name).collect();
+    if jobs.len() > NAMED_MAX {
+        names.push(format!("{} more jobs have some", jobs.len() - NAMED_MAX));
+    }
+    UpgradeError::Refused(format!(
+        "TLS connections do not survive an upgrade: {}. Wait for them to close, or drop them with \
+         --force",
+        names.join("; ")
+    ))
+}

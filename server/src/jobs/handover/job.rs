@@ -1,0 +1,69 @@
+//! One job, but for its keys and sockets.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::jobs::communicators::Communicators;
+use crate::jobs::incidents::Incidents;
+use crate::jobs::job::Presence;
+use crate::jobs::nodes::Nodes;
+use crate::jobs::tracker::Tracker;
+use crate::jobs::{Charter, Job, Tenant};
+use crate::snapshot::{self as saved, Clock, Unfit};
+use crate::store::Scope;
+
+impl Job {
+    pub(super) fn save(&self, clock: Clock) -> saved::Job {
+        let Self {
+            charter: Charter { id, name, address, options: _, home, reactors: _ },
+            tenant, account: _, ranks: _, requests, ended: _, failed: _, presence, communicators, incidents, nodes,
+            secret: _, tracker,
+        } = self;
+        let Presence { store: _, retired: _, clients, clients_ever, peak, resets, reset_armed, vacated, used } = *presence.lock();
+        let vacated = clock.save(vacated);
+        let (communicators, last_check_in) = communicators.lock().save(clock);
+        saved::Job {
+            id: *id,
+            name: name.clone(),
+            tenant: tenant.name.clone(),
+            address: *address,
+            options: self.options(),
+            home: *home,
+            credential: self.credential(),
+            requests: requests.load(Relaxed),
+            presence: saved::Presence { clients, clients_ever, peak, resets, reset_armed, vacated, used },
+            communicators,
+            last_check_in,
+            tracker: tracker.lock().save(clock),
+            nodes: nodes.lock().save(clock),
+            incidents: incidents.lock().save(clock),
+        }
+    }
+
+    pub(super) fn restore(
+        from: saved::Job,
+        tenant: Arc<Tenant>,
+        reactors: usize,
+        clock: Clock,
+    ) -> Result<Self, Unfit> {
+        let saved::Job {
+            id, name, tenant: _, address, options, home, credential, requests, presence, communicators,
+            last_check_in, tracker, nodes, incidents,
+        } = from;
+        let account = tenant.account.child(Scope::Job);
+        let charter = Charter { id, name, address, options, home: home % reactors, reactors };
+        let mut job = Self::new(charter, tenant, account.clone(), clock.0);
+        job.secret = u128::from_str_radix(&credential, 16).or(Err(Unfit("a credential is garbled")))?;
+        job.count_requests(requests);
+
+        let saved::Presence { clients, clients_ever, peak, resets, reset_armed, vacated, used } = presence;
+        let (store, retired, vacated) = (job.store(), Vec::new(), clock.load(vacated));
+        *job.presence.get_mut() =
+            Presence { store, retired, clients, clients_ever, peak, resets, reset_armed, vacated, used };
+        *job.communicators.get_mut() = Communicators::restore(communicators, last_check_in, &account, clock)?;
+        *job.tracker() = Tracker::restore(tracker, &account, clock)?;
+        *job.nodes() = Nodes::restore(nodes, &account, clock)?;
+        *job.incidents() = Incidents::restore(incidents, clock);
+        Ok(job)
+    }
+}

@@ -1,0 +1,114 @@
+//! The registry into a snapshot and back. Each job's sockets are left to the caller.
+
+mod incidents;
+mod job;
+mod meetings;
+mod records;
+
+use std::sync::Arc;
+
+use super::holds::Holds;
+use super::lease::{Kind, Lease};
+use super::registry::JOB_BYTES;
+use super::roll::Roll;
+use super::tenants::Table;
+use super::{Host, Job, Registry, Tenant, Tenants};
+use crate::snapshot::{self as saved, Clock, Descriptor, Snapshot, Sockets, Unfit};
+use crate::store::{Loader, Resource, Saver};
+
+impl<H: Host> Registry<H> {
+    /// Nothing may change meanwhile: neither the reactors nor the job API may be running.
+    pub fn save(
+        &self,
+        admin: Descriptor,
+        mut sockets: impl FnMut(&Job, &mut Saver) -> Result<Sockets, Unfit>,
+    ) -> Result<Snapshot, Unfit> {
+        let Self { host, account: _, tenants, settings: _, descriptors: _, roll } = self;
+        let (clock, roll) = (Clock(host.now()), roll.lock());
+        // A standing job that has fallen has no state, and the new process opens it afresh.
+        let Roll { live, history, ports, draining: _, fallen: _, homes: _ } = &*roll;
+        let mut leases = Vec::new();
+        for Lease { job, kind, holds, created_at, _charges } in live.values() {
+            if job.has_failed() {
+                return Err(Unfit("a job has just failed, and is still being ended"));
+            }
+            let mut saver = Saver::new(job.store(), clock);
+            let sockets = sockets(job, &mut saver)?;
+            leases.push(saved::Lease {
+                job: job.save(clock),
+                is_standing: *kind == Kind::Standing,
+                created_at: *created_at,
+                holds: holds.save(clock),
+                store: saver.finish(),
+                sockets,
+            });
+        }
+        Ok(Snapshot {
+            admin,
+            tenants: tenants.all().iter().map(|tenant| tenant.save()).collect(),
+            leases,
+            history: history.save(),
+            resting_ports: ports.save(clock),
+        })
+    }
+
+    /// For a new registry. Apply the settings only afterwards, so that no quota refuses what exists.
+    pub fn restore(
+        &self,
+        snapshot: Snapshot,
+        mut sockets: impl FnMut(&Arc<Job>, Sockets, &mut Loader) -> Result<(), Unfit>,
+    ) -> Result<(), Unfit> {
+        let Snapshot { admin: _, tenants, leases, history, resting_ports } = snapshot;
+        let (clock, mut roll) = (Clock(self.host.now()), self.roll.lock());
+        let mut leased_ports = Vec::new();
+        for saved::Lease { job, is_standing, created_at, holds, store, sockets: its } in leases {
+            let tenant = self.tenants.inherit(&job.tenant);
+            let job = Arc::new(Job::restore(job, tenant.clone(), roll.homes.len(), clock)?);
+            let mut loader = Loader::new(job.store(), store, clock)?;
+            sockets(&job, its, &mut loader)?;
+            loader.finish()?;
+
+            let (kind, mut _charges) = (if is_standing { Kind::Standing } else { Kind::Leased }, Vec::new());
+            if kind == Kind::Leased {
+                _charges.push(tenant.account.charge(Resource::Jobs, 1)?);
+                _charges.push(tenant.account.charge(Resource::Bytes, JOB_BYTES)?);
+                leased_ports.push((job.charter.address.port(), tenant.name.clone()));
+            }
+            roll.homes[job.charter.home] += 1;
+            let holds = Holds::restore(holds, &job.account, clock)?;
+            let place = (job.name().to_owned(), tenant.name.clone());
+            roll.live.insert(place, Lease { job, kind, holds, created_at, _charges });
+        }
+        roll.ports.restore(leased_ports, resting_ports, clock);
+        roll.history.restore(history);
+        for saved::Tenant { name, jobs_max, connections_max, keys_max, bytes_max } in tenants {
+            let account = &self.tenants.inherit(&name).account;
+            account.set_limit(Resource::Jobs, jobs_max);
+            account.set_limit(Resource::Connections, connections_max);
+            account.set_limit(Resource::Keys, keys_max);
+            account.set_limit(Resource::Bytes, bytes_max);
+        }
+        self.account.set_limit(Resource::Connections, Some(self.descriptors_left(&roll)));
+        Ok(())
+    }
+}
+
+impl Tenants {
+    fn inherit(&self, name: &str) -> Arc<Tenant> {
+        let Table { by_name, tokens: _ } = &mut *self.table.write();
+        by_name.entry(name.into()).or_insert_with(|| Tenant::new(name, &self.server)).clone()
+    }
+}
+
+impl Tenant {
+    fn save(&self) -> saved::Tenant {
+        let Self { name, account, tls: _ } = self;
+        saved::Tenant {
+            name: name.clone(),
+            jobs_max: account.limit(Resource::Jobs),
+            connections_max: account.limit(Resource::Connections),
+            keys_max: account.limit(Resource::Keys),
+            bytes_max: account.limit(Resource::Bytes),
+        }
+    }
+}

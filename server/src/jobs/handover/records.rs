@@ -1,0 +1,124 @@
+//! The registry's smaller tables: holds, ports and the jobs that have ended.
+
+use std::sync::Arc;
+
+use ahash::HashSet;
+
+use crate::jobs::Summary;
+use crate::jobs::history::{Ended, Findings, History};
+use crate::jobs::holds::{ENTRY_BYTES, Holds, Parted};
+use crate::jobs::lease::{EndReason, Kind, Timestamp};
+use crate::jobs::ports::{Ports, Resting};
+use crate::snapshot::{self as saved, Clock, LastHold, Unfit};
+use crate::store::{Account, Resource};
+
+impl Holds {
+    pub(super) fn save(&self, clock: Clock) -> saved::Holds {
+        let Self { live, ranks, last, charge: _ } = self;
+        saved::Holds {
+            live: live.iter().map(|(id, lapses)| (id.clone(), clock.save(*lapses))).collect(),
+            ranks: ranks.clone().into_iter().collect(),
+            last: last.map(|last| match last {
+                Parted::Dropped => LastHold::Dropped,
+                Parted::Lapsed(at) => LastHold::Lapsed(clock.save(at)),
+            }),
+        }
+    }
+
+    pub(super) fn restore(from: saved::Holds, account: &Arc<Account>, clock: Clock) -> Result<Self, Unfit> {
+        let saved::Holds { live, ranks, last } = from;
+        Ok(Self {
+            charge: account.charge(Resource::Bytes, (live.len() + ranks.len()) * ENTRY_BYTES)?,
+            live: live.into_iter().map(|(id, lapses)| (id, clock.load(lapses))).collect(),
+            ranks: ranks.into_iter().collect(),
+            last: last.map(|last| match last {
+                LastHold::Dropped => Parted::Dropped,
+                LastHold::Lapsed(at) => Parted::Lapsed(clock.load(at)),
+            }),
+        })
+    }
+}
+
+impl Ports {
+    pub(super) fn save(&self, clock: Clock) -> Vec<saved::RestingPort> {
+        let Self { range: _, total: _, rest: _, free: _, resting, held: _ } = self;
+        let save = |Resting { port, tenant, until }: &Resting| saved::RestingPort {
+            port: *port,
+            tenant: tenant.clone(),
+            until: clock.save(*until),
+        };
+        resting.iter().map(save).collect()
+    }
+
+    /// `taken` has the live jobs' ports and tenants. Any of the ports may be outside today's range.
+    pub(super) fn restore(&mut self, mut taken: Vec<(u16, String)>, resting: Vec<saved::RestingPort>, clock: Clock) {
+        for saved::RestingPort { port, tenant, until } in resting {
+            taken.push((port, tenant.clone()));
+            self.resting.push_back(Resting { port, tenant, until: clock.load(until) });
+        }
+        let ports: HashSet<_> = taken.iter().map(|(port, _)| *port).collect();
+        self.free.retain(|port| !ports.contains(port));
+        for (_, tenant) in taken {
+            *self.held.entry(tenant).or_default() += 1;
+        }
+    }
+}
+
+impl History {
+    pub(super) fn save(&self) -> Vec<saved::EndedJob> {
+        let oldest_first = self.0.values().flat_map(|jobs| jobs.iter().rev());
+        oldest_first.map(|ended| ended.save()).collect()
+    }
+
+    pub(super) fn restore(&mut self, from: Vec<saved::EndedJob>) {
+        let reason = |label: String| EndReason::ALL.iter().map(|it| it.label()).find(|it| *it == label);
+        for job in from {
+            let ended = self.push(Summary {
+                name: job.name,
+                tenant: job.tenant,
+                id: job.id,
+                kind: if job.is_standing { Kind::Standing } else { Kind::Leased },
+                state: "ended",
+                host: job.host,
+                port: job.port,
+                options: job.options,
+                created_at: Timestamp(job.created_at),
+                ended_at: job.ended_at.map(Timestamp),
+                end_reason: job.end_reason.and_then(reason),
+                connections: job.connections,
+                clients_seen: job.clients_seen,
+                waiters: job.waiters,
+                keys: job.keys,
+                bytes: job.bytes,
+                holds: job.holds,
+            });
+            ended.diagnosis.get_or_init(|| Findings::Inherited(job.diagnosis));
+        }
+    }
+}
+
+impl Ended {
+    fn save(&self) -> saved::EndedJob {
+        let Self { summary, diagnosis } = self;
+        let job = summary.clone();
+        saved::EndedJob {
+            name: job.name,
+            tenant: job.tenant,
+            id: job.id,
+            is_standing: job.kind == Kind::Standing,
+            host: job.host,
+            port: job.port,
+            options: job.options,
+            created_at: job.created_at.0,
+            ended_at: job.ended_at.map(|at| at.0),
+            end_reason: job.end_reason.map(Into::into),
+            connections: job.connections,
+            clients_seen: job.clients_seen,
+            waiters: job.waiters,
+            keys: job.keys,
+            bytes: job.bytes,
+            holds: job.holds,
+            diagnosis: serde_json::json!(diagnosis.get()),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! One connection into a snapshot and back.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::dialect::{Outbox, Session};
+use crate::jobs::{Job, Refusal};
+use crate::reactor::Reactor;
+use crate::reactor::connection::{Connection, InputEnd, Phase, Sending};
+use crate::reactor::handle::Admitted;
+use crate::snapshot::{self as saved, Bytes, Descriptor, Unfit};
+use crate::store::{Address, Loader, OverQuota, Resource, Saver, Scope, StoreError};
+
+impl Connection {
+    pub(super) fn save(&self, socket: Descriptor, reactor: usize, saver: &mut Saver) -> Result<saved::Connection, Unfit> {
+        let Self {
+            token: _, socket: _, peer, lane: _, session, tls, phase, queued: _, alarm, dialed, resets, drains,
+            parting, inbox, receiving: _, received_at: _, input_end, throttled: _, hungry: _, paused: _,
+            outbox, sending, deaf, bytes: _, _place,
+        } = self;
+        let mut saved = saved::Connection {
+            socket,
+            reactor,
+            peer: *peer,
+            session: session.save(saver)?,
+            phase: match phase {
+                Phase::Serving => saved::Phase::Serving,
+                Phase::Leaving => saved::Phase::Leaving,
+                Phase::Flushing => saved::Phase::Flushing,
+                Phase::Draining => saved::Phase::Draining,
+                Phase::Closing => saved::Phase::Closing,
+            },
+            alarm: alarm.map(|at| saver.clock.save(at)),
+            dialed: *dialed,
+            resets: *resets,
+            drains: *drains,
+            deaf: *deaf,
+            parting: parting.map(Into::into),
+            input: Bytes::new(),
+            input_end: Some(saved::InputEnd::Cut),
+            output: Vec::new(),
+        };
+        // It is the new process that sends it away, so an upgrade that fails has cost it nothing.
+        if tls.is_some() {
+            return Ok(saved);
+        }
+        saved.input = Bytes::copy_from_slice(inbox.unserved());
+        saved.input_end = input_end.as_ref().map(InputEnd::save).transpose()?;
+        match sending {
+            Sending::No => {}
+            Sending::Resting(started) => started.save(&mut saved.output, saver),
+            Sending::WithDriver { .. } => return Err(Unfit("a send is still under way")),
+        }
+        outbox.iter().for_each(|filling| filling.save(&mut saved.output, saver));
+        Ok(saved)
+    }
+}
+
+impl InputEnd {
+    fn save(&self) -> Result<saved::InputEnd, Unfit> {
+        let Self::Refused(refusal) = self else { return Ok(saved::InputEnd::Parted) };
+        match **refusal {
+            Refusal::Store(StoreError::OverQuota(OverQuota { scope, limit, .. })) => Ok(match scope {
+                Scope::Server => saved::InputEnd::OverServerMemory { limit },
+                Scope::Tenant | Scope::Job => saved::InputEnd::OverTenantMemory { limit },
+            }),
+            _ => Err(Unfit("a connection is being refused")),
+        }
+    }
+
+    fn over(scope: Scope, limit: u64) -> Self {
+        Self::Refused(Box::new(OverQuota { scope, resource: Resource::Bytes, limit }.into()))
+    }
+}
+
+impl Reactor {
+    pub(super) fn restore(
+        &mut self,
+        job: &Arc<Job>,
+        from: saved::Connection,
+        socket: OwnedFd,
+        loader: &mut Loader,
+    ) -> Result<(), Unfit> {
+        let saved::Connection {
+            socket: _, reactor: _, peer, session, phase, alarm, dialed, resets, drains, deaf, parting, input,
+            input_end, output,
+        } = from;
+        let (lane, reactor) = (self.lanes.open(job.clone()), self.index as u32);
+        let place = job.account.charge(Resource::Connections, 1)?;
+        let adopted = self.adopt(lane, Admitted { socket, peer, place });
+        let connection = adopted.ok_or(Unfit("a connection was not let in"))?;
+        let token = connection.token;
+
+        let address = Address { reactor, connection: token.bits(), tag: 0 };
+        connection.session = Session::restore(session, job, address, loader)?;
+        connection.phase = match phase {
+            saved::Phase::Serving => Phase::Serving,
+            saved::Phase::Leaving => Phase::Leaving,
+            saved::Phase::Flushing => Phase::Flushing,
+            saved::Phase::Draining => Phase::Draining,
+            saved::Phase::Closing => Phase::Closing,
+        };
+        (connection.dialed, connection.resets) = (dialed, resets);
+        (connection.drains, connection.deaf) = (drains, deaf);
+        connection.parting = parting.map(Into::into);
+        connection.hungry = input.is_empty();
+        connection.inbox.extend(&input, input.len());
+        if !output.is_empty() {
+            connection.sending = Sending::Resting(Box::new(Outbox::restore(output, loader)?));
+        }
+        connection.settle(connection.inbox.footprint())?;
+
+        connection.input_end = input_end.as_ref().and_then(|end| match *end {
+            saved::InputEnd::Parted => Some(InputEnd::Parted),
+            saved::InputEnd::OverServerMemory { limit } => Some(InputEnd::over(Scope::Server, limit)),
+            saved::InputEnd::OverTenantMemory { limit } => Some(InputEnd::over(Scope::Tenant, limit)),
+            saved::InputEnd::Cut => None,
+        });
+        if let Some(saved::InputEnd::Cut) = input_end {
+            connection.send_away();
+            connection.deaf = true;
+            let cause = "an upgrade was forced, and TLS connections do not survive one";
+            self.note_refusal(lane, peer, &Refusal::Tls(cause.into()));
+        }
+        self.lanes[lane].dials.under_way += usize::from(dialed);
+        self.set_alarm(token.index(), alarm.map(|at| loader.clock.load(at)));
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Reactors at a standstill: each stops its I/O and lends all that it has to one thread, which can
+//! then save or restore jobs with nothing running beside it.
+
+mod connection;
+mod sockets;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Sender};
+
+use super::connection::Phase;
+use super::driver::Driver;
+use super::handle::Message;
+use super::mail::Order;
+use super::health::ANSWER_TIMEOUT;
+use super::{Pool, Reactor};
+use crate::dialect::Budget;
+use crate::snapshot::Unfit;
+
+/// A reactor's state, which goes back to its thread when this is dropped.
+pub struct Loan {
+    reactor: Box<Reactor>,
+    back: Sender<Box<Reactor>>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.back.send(Box::new(self.reactor.take())).ok();
+    }
+}
+
+/// Every reactor of a pool. They run again when this is dropped.
+pub struct Standstill {
+    /// By index.
+    loans: Vec<Loan>,
+    owns_sockets: bool,
+}
+
+impl Pool {
+    pub fn stand_still(&self) -> Result<Standstill, Unfit> {
+        let (borrower, lent) = mpsc::channel();
+        let handles = &self.shared.handles;
+        handles.iter().for_each(|handle| handle.post([Message::Lend(borrower.clone())]));
+        let loans: Result<Vec<_>, _> = handles.iter().map(|_| lent.recv_timeout(ANSWER_TIMEOUT)).collect();
+        let mut loans = loans.or(Err(Unfit("a reactor does not answer")))?;
+        loans.sort_by_key(|loan| loan.reactor.index);
+        loans.iter_mut().for_each(|loan| loan.reactor.settle());
+        Ok(Standstill { loans, owns_sockets: true })
+    }
+}
+
+impl Standstill {
+    /// While the sockets are another process's, dropping this closes our copies of them, which
+    /// their peers do not notice, and the reactors go on with nothing.
+    pub fn own_sockets(&mut self, owns: bool) {
+        self.owns_sockets = owns;
+    }
+
+    /// By tenant and job: how many connections speak TLS.
+    pub fn encrypted(&self) -> BTreeMap<(String, String), usize> {
+        let mut jobs = BTreeMap::new();
+        for Loan { reactor, .. } in &self.loans {
+            for (_, connection) in reactor.connections.iter().filter(|(_, it)| it.tls.is_some()) {
+                let job = &reactor.lanes[connection.lane].job;
+                if !job.has_ended() {
+                    *jobs.entry((job.tenant.name.clone(), job.name().into())).or_default() += 1;
+                }
+            }
+        }
+        jobs
+    }
+}
+
+impl Drop for Standstill {
+    fn drop(&mut self) {
+        if !self.owns_sockets {
+            self.loans.iter_mut().for_each(|loan| drop(loan.reactor.take()));
+        }
+    }
+}
+
+impl Reactor {
+    /// Runs on the reactor's own thread, once it is quiet.
+    pub(super) fn lend(&mut self, driver: &mut impl Driver, borrower: &Sender<Loan>) {
+        let (back, returned) = mpsc::channel();
+        drop(borrower.send(Loan { reactor: Box::new(self.take()), back }));
+        if let Ok(reactor) = returned.recv() {
+            *self = *reactor;
+        }
+        // At once, or a request would wait for every idle connection ahead of it to be visited.
+        let all: Vec<_> = self.connections.iter().map(|(index, _)| index).collect();
+        all.into_iter().for_each(|index| self.receive(driver, index));
+    }
+
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.index, self.shared.clone()))
+    }
+
+    /// Takes in the sockets that are in the mail, and finishes whatever is half done.
+    fn settle(&mut self) {
+        self.has_mail = true;
+        if self.read_mail().iter().any(|order| matches!(order, Order::Stop)) {
+            self.outgoing[self.index].push(Message::Stop);
+        }
+        let busy = self.connections.iter().filter(|(_, it)| it.paused || it.phase == Phase::Leaving);
+        let busy: Vec<_> = busy.map(|(index, _)| index).collect();
+        let budget = &mut Budget::new(usize::MAX);
+        // Requests first, so that nothing comes between the two halves of one.
+        for &index in &busy {
+            if self.connections[index].phase == Phase::Serving {
+                self.serve(index, true, budget);
+            }
+        }
+        for &index in &busy {
+            if self.connections[index].phase == Phase::Leaving {
+                self.leave(index, budget);
+            }
+        }
+        self.deliver_wakes();
+    }
+}

@@ -1,0 +1,59 @@
+//! The state that one process hands to the next. `docs/upgrading.md` describes the encoding.
+//!
+//! These types are the format, and later releases must keep reading it. So they are not the types
+//! that the server works with, and no name in them may change. A new field needs
+//! `#[serde(default)]`. If a reader would go wrong by ignoring it, it also needs a new [`FORMAT`].
+
+mod clock;
+mod connection;
+mod job;
+mod session;
+mod store;
+
+use std::io::{self, Read, Write};
+
+pub use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use clock::{Clock, Moment};
+pub use connection::*;
+pub use job::*;
+pub use session::*;
+pub use store::*;
+
+/// What this release writes.
+pub const FORMAT: u32 = 1;
+pub const FORMATS_READ: [u32; 1] = [FORMAT];
+
+/// A place in the list of descriptors that travels with the snapshot.
+pub type Descriptor = usize;
+
+/// Why a state cannot be saved or restored.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unfit(pub &'static str);
+
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    pub admin: Descriptor,
+    pub tenants: Vec<Tenant>,
+    pub leases: Vec<Lease>,
+    /// Each tenant's oldest first.
+    pub history: Vec<EndedJob>,
+    pub resting_ports: Vec<RestingPort>,
+}
+
+impl Snapshot {
+    pub fn write(&self, to: impl Write) -> io::Result<()> {
+        let mut encoder = rmp_serde::Serializer::new(to).with_struct_map().with_human_readable();
+        self.serialize(&mut encoder).map_err(|error| match error {
+            rmp_serde::encode::Error::InvalidValueWrite(error) => error.into(),
+            other => io::Error::other(other),
+        })
+    }
+
+    pub fn read(from: impl Read) -> io::Result<Self> {
+        let mut decoder = rmp_serde::Deserializer::new(from).with_human_readable();
+        Self::deserialize(&mut decoder).map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,119 @@
+//! A connection's state in its protocol, between two requests.
+
+use serde::{Deserialize, Serialize};
+
+use super::{KeyIndex, Moment, Wait};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Session {
+    Doorstep { arrived: Option<Moment>, seen: Option<(usize, Moment)> },
+    Pytorch(PyTorch),
+    OldPytorch { session: PyTorch, numbering: PyTorchNumbering, doubt: Option<Doubt> },
+    Paddle(Paddle),
+    TorchNpu(TorchNpu),
+    Xgboost(XgBoost),
+    Bootstrap,
+    Relay(Relay),
+    Gone,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PyTorch {
+    pub validated: bool,
+    pub has_store: bool,
+    pub parked: Option<Wait>,
+    pub cancelled: Option<(KeyIndex, Moment)>,
+    pub woken_by: Option<KeyIndex>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PyTorchNumbering {
+    Current,
+    V2_1,
+    V2_0,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Doubt {
+    pub has_spoken: bool,
+    pub value_due: Option<Moment>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Paddle {
+    pub generation: PaddleGeneration,
+    pub has_store: bool,
+    pub parked: Option<Wait>,
+    pub held_until: Option<Moment>,
+    pub guard: Option<PaddleGuard>,
+    pub owes_acknowledgement: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PaddleGeneration {
+    BeforeStartup,
+    AfterStartup,
+    Current,
+    Legacy,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PaddleGuard {
+    pub meeting: GlooMeeting,
+    /// Each key's 64-bit FNV-1a hash, and the version that was fetched.
+    pub fetched: Vec<(u64, u64)>,
+    pub overflowed: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GlooMeeting {
+    None,
+    FirstRound { group: u32, rank: u32, peers: u32 },
+    SecondRound { group: u32, peers_left: u32 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TorchNpu {
+    /// Unknown before its first request.
+    pub is_tagged: Option<bool>,
+    pub has_spoken: bool,
+    pub has_store: bool,
+    pub parked: Vec<TaggedWait>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TaggedWait {
+    pub tag: u32,
+    pub is_tagged: bool,
+    pub wait: Wait,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum XgBoost {
+    Greeting,
+    Listening,
+    Parked { ticket: u64, since: Moment },
+    Done,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Relay {
+    /// Its place among the job's linked nodes.
+    pub node: Option<usize>,
+    pub joined: usize,
+    pub has_store: bool,
+    pub groups: Vec<WaitGroup>,
+    pub cancelled: Option<(KeyIndex, Moment)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WaitGroup {
+    pub id: u32,
+    pub waits: Vec<Wait>,
+    pub has_several_keys: bool,
+}
