@@ -1,6 +1,6 @@
 //! The HTTP server, and its bounds on slow, huge and numerous requests.
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,12 +18,13 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::State;
+use super::places::{Place, Places};
 use super::reply::Reply;
-use super::{State, routes};
-use crate::host::DESCRIPTORS_RESERVED;
+use super::routes::{self, Cost};
 
-/// These come out of the reserved descriptors. Further clients wait in the listen backlog.
-const CONNECTIONS_MAX: usize = DESCRIPTORS_RESERVED as usize * 3 / 4;
+/// Scrapes, diagnoses and listings at once. The other handler threads stay free for holds.
+const SURVEYS_MAX: usize = super::HANDLER_THREADS_MAX / 2;
 const HEAD_BYTES_MAX: usize = 16 << 10;
 const BODY_BYTES_MAX: usize = 64 << 10;
 /// For a TLS handshake, for the head of a request, and for its body, each.
@@ -32,17 +33,33 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
+/// What one connection's request is served with.
+struct Visitor {
+    state: Arc<State>,
+    surveys: Arc<Semaphore>,
+    place: Place,
+}
+
 pub async fn serve(listener: TcpListener, state: Arc<State>) {
-    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let (places, surveys) = (Arc::new(Places::default()), Arc::new(Semaphore::new(SURVEYS_MAX)));
+    loop {
         match state.door.admit(|| listener.accept()).await {
-            (Ok((stream, _)), visitor) => {
-                let served = timeout(CONNECTION_TIMEOUT, serve_connection(stream, state.clone()));
+            (Ok((stream, _)), admitted) => {
+                let place = places.take().await;
+                let visitor = Visitor { state: state.clone(), surveys: surveys.clone(), place };
                 tokio::spawn(async move {
-                    if let Ok(Err(error)) = served.await {
-                        tracing::debug!(%error, "an admin connection failed");
+                    tokio::select! {
+                        biased;
+                        () = visitor.place.evicted() => {
+                            tracing::warn!("the admin address is full, so its slowest client was closed");
+                        }
+                        served = timeout(CONNECTION_TIMEOUT, serve_connection(stream, &visitor)) => {
+                            if let Ok(Err(error)) = served {
+                                tracing::debug!(%error, "an admin connection failed");
+                            }
+                        }
                     }
-                    drop((place, visitor));
+                    drop(admitted);
                 });
             }
             (Err(error), _) => {
@@ -53,16 +70,17 @@ pub async fn serve(listener: TcpListener, state: Arc<State>) {
     }
 }
 
-async fn serve_connection(stream: TcpStream, state: Arc<State>) -> io::Result<()> {
+async fn serve_connection(stream: TcpStream, visitor: &Visitor) -> io::Result<()> {
     let local = stream.local_addr()?.ip();
     stream.set_nodelay(true)?;
-    let tls = state.tls.read().clone();
+    let tls = visitor.state.tls.read().clone();
     match tls {
         Some(config) => {
             let stream = timeout(READ_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await??;
-            serve_request(stream, local, state).await
+            visitor.place.note_progress();
+            serve_request(stream, local, visitor).await
         }
-        None => serve_request(stream, local, state).await,
+        None => serve_request(stream, local, visitor).await,
     }
 }
 
@@ -70,7 +88,7 @@ async fn serve_connection(stream: TcpStream, state: Arc<State>) -> io::Result<()
 async fn serve_request(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     local: IpAddr,
-    state: Arc<State>,
+    visitor: &Visitor,
 ) -> io::Result<()> {
     http1::Builder::new()
         .timer(TokioTimer::new())
@@ -78,7 +96,7 @@ async fn serve_request(
         .max_buf_size(HEAD_BYTES_MAX)
         .keep_alive(false)
         .half_close(true)
-        .serve_connection(TokioIo::new(stream), service_fn(|it| respond(it, local, state.clone())))
+        .serve_connection(TokioIo::new(stream), service_fn(|it| respond(it, local, visitor)))
         .await
         .map_err(io::Error::other)
 }
@@ -86,18 +104,11 @@ async fn serve_request(
 async fn respond(
     request: Request<Incoming>,
     local: IpAddr,
-    state: Arc<State>,
+    visitor: &Visitor,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (head, body) = request.into_parts();
     let reply = match timeout(READ_TIMEOUT, Limited::new(body, BODY_BYTES_MAX).collect()).await {
-        Ok(Ok(body)) => {
-            let request = Request::from_parts(head, body.to_bytes());
-            match tokio::task::spawn_blocking(move || routes::handle(&state, &request, local)).await
-            {
-                Ok(Ok(reply) | Err(reply)) => reply,
-                Err(_) => Reply::error(StatusCode::INTERNAL_SERVER_ERROR, "see the server's log"),
-            }
-        }
+        Ok(Ok(body)) => handle(Request::from_parts(head, body.to_bytes()), local, visitor).await,
         Ok(Err(_)) => {
             let message = format!("the body is cut short, or longer than {BODY_BYTES_MAX} bytes");
             Reply::error(StatusCode::PAYLOAD_TOO_LARGE, message)
@@ -105,4 +116,20 @@ async fn respond(
         Err(_) => Reply::error(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"),
     };
     Ok(reply.into_response())
+}
+
+async fn handle(request: Request<Bytes>, local: IpAddr, visitor: &Visitor) -> Reply {
+    let (state, cost) = (visitor.state.clone(), routes::cost(request.uri().path()));
+    let route = move || routes::handle(&state, &request, local).unwrap_or_else(identity);
+    let turn = match cost {
+        Cost::None => return route(),
+        Cost::Lookup => None,
+        Cost::Survey => visitor.surveys.clone().acquire_owned().await.ok(),
+    };
+    let handler = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        route()
+    });
+    let failed = |_| Reply::error(StatusCode::INTERNAL_SERVER_ERROR, "see the server's log");
+    visitor.place.keep_during(handler).await.unwrap_or_else(failed)
 }

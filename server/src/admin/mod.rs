@@ -8,6 +8,7 @@ mod exposition;
 mod http;
 mod job_metrics;
 mod metrics;
+mod places;
 mod reply;
 mod routes;
 mod upgrade;

@@ -37,6 +37,10 @@ impl Reply {
             StatusCode::INTERNAL_SERVER_ERROR => "internal",
             _ => "bad_request",
         };
+        Self::error_with_code(status, code, message)
+    }
+
+    fn error_with_code(status: StatusCode, code: &str, message: impl Display) -> Self {
         let error =
             serde_json::json!({ "error": { "code": code, "message": message.to_string() } });
         Self::json(status, &error)
@@ -60,6 +64,9 @@ impl From<JobError> for Reply {
             JobError::Invalid(_) => StatusCode::BAD_REQUEST,
             JobError::NotFound(_) => StatusCode::NOT_FOUND,
             JobError::Conflict(_) => StatusCode::CONFLICT,
+            JobError::RankTaken(_) => {
+                return Self::error_with_code(StatusCode::CONFLICT, "rank_taken", error);
+            }
             JobError::Quota(_) => StatusCode::TOO_MANY_REQUESTS,
             JobError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };

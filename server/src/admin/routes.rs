@@ -10,6 +10,24 @@ use super::reply::Reply;
 use super::{State, api, metrics, upgrade};
 use crate::jobs::Caller;
 
+/// How long a request can keep a thread.
+pub enum Cost {
+    /// It never waits, so it needs no thread and no busy handler can delay it.
+    None,
+    Lookup,
+    /// It walks a job's keys, or every job.
+    Survey,
+}
+
+pub fn cost(path: &str) -> Cost {
+    let segments: Vec<_> = path.trim_end_matches('/').split('/').skip(1).collect();
+    match segments[..] {
+        ["healthz" | "readyz"] => Cost::None,
+        ["metrics"] | ["v1", "jobs"] | ["v1", "jobs", _, "why"] => Cost::Survey,
+        _ => Cost::Lookup,
+    }
+}
+
 /// `local` is the address of ours that the request came to.
 pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<Reply, Reply> {
     let reads = matches!(*request.method(), Method::GET | Method::HEAD);

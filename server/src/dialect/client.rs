@@ -208,7 +208,7 @@ impl StoreClient {
         if let Some(key) = probed.find(|key| !self.store.contains(key)).or(wait.keys().last()) {
             let (waited, is_barrier) = (cx.now - wait.since(), wait.is_barrier());
             let given_up = GivenUp { waited, timed_out, is_barrier };
-            cx.job.incidents().given_up.record(key.clone(), given_up, cx.now);
+            cx.job.incidents().record_given_up(key, given_up, cx.now);
         }
         self.departures.push(departure);
     }

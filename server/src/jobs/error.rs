@@ -10,6 +10,9 @@ pub enum JobError {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    /// By a launch that may be on its way out, so it is worth trying again.
+    #[error("{0}")]
+    RankTaken(String),
     #[error("{0}")]
     Quota(String),
     /// Nobody's mistake, and worth trying again.

@@ -9,6 +9,8 @@ use crate::store::Key;
 /// Subjects remembered in each log. The first to fail are usually the cause of the rest, so a full
 /// log only counts newcomers.
 const SUBJECTS_MAX: usize = 32;
+/// No account pays for these logs, so only the start of a longer key is kept.
+const KEY_BYTES_MAX: usize = 1024;
 /// A subject that has been quiet for this long gives up its place.
 const STALE_AFTER: Duration = Duration::from_secs(600);
 
@@ -95,6 +97,11 @@ impl Incidents {
         let is_new = self.refusals.incidents.iter().all(|known| known.subject.1 != reason);
         let places = if is_new { usize::MAX } else { SUBJECTS_MAX };
         self.refusals.record_within(places, (host, reason), cause, now);
+    }
+
+    pub fn record_given_up(&mut self, key: &Key, given_up: GivenUp, now: Instant) {
+        let key = if key.len() > KEY_BYTES_MAX { key[..KEY_BYTES_MAX].into() } else { key.clone() };
+        self.given_up.record(key, given_up, now);
     }
 
     pub fn refusals(&self) -> &Log<(IpAddr, Reason), String> {

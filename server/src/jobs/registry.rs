@@ -109,11 +109,12 @@ impl<H: Host> Registry<H> {
             Caller::Tenant(tenant) => tenant.clone(),
             Caller::Operator => self.tenants.default_tenant(),
         };
-        let place = (name.to_owned(), tenant.name.clone());
+        let mut place = (name.to_owned(), tenant.name.clone());
         self.sit(|sitting| {
             self.end_if_due(sitting, &place);
             if id.is_some() {
-                sitting.roll.find(Target { caller: &Caller::Tenant(tenant.clone()), ..target })?;
+                let caller = &Caller::Tenant(tenant.clone());
+                place = sitting.roll.find(Target { caller, ..target })?;
             } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
                 && is_relaunch(lease, hold)?
             {
@@ -313,7 +314,9 @@ impl<H: Host> Registry<H> {
         // On the tenant and not the job, so that they return the moment that the job ends.
         let charges = vec![
             tenant.account.charge(Resource::Jobs, 1)?,
-            tenant.account.charge(Resource::Bytes, JOB_BYTES)?,
+            tenant
+                .account
+                .charge(Resource::Bytes, JOB_BYTES + size_of_val(&options.networks[..]))?,
         ];
         let mut holds = Holds::new(&account)?;
         if let Some(hold) = &request.hold {
@@ -409,7 +412,7 @@ fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
     match lease.job.vacant_since().filter(|_| !is_training) {
         Some(_) => Ok(rank_is_taken || lease.holds.all_gone().is_some()),
         None if !rank_is_taken => Ok(false),
-        None => Err(JobError::Conflict(format!(
+        None => Err(JobError::RankTaken(format!(
             "the job {} is running and has a rank {} already; end it or use another name",
             lease.job.name(),
             hold.rank.unwrap_or_default()

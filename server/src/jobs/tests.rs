@@ -215,7 +215,7 @@ fn a_relaunch_waits_for_training_workers_while_their_launcher_lives() {
     let world = World::new(|_| {});
     let training = world.create(held_as("old", 0)).unwrap();
     drop(world.train());
-    assert!(matches!(world.create(held_as("new", 0)), Err(JobError::Conflict(_))));
+    assert!(matches!(world.create(held_as("new", 0)), Err(JobError::RankTaken(_))));
     world.advance(2 * MINUTE);
     assert_ne!(world.create(held_as("new", 0)).unwrap().id, training.id);
 
@@ -231,7 +231,7 @@ fn a_relaunch_never_joins_its_dead_predecessor() {
     world.create(held_as("old-1", 1)).unwrap();
 
     let survivor = world.connect();
-    assert!(matches!(world.create(held_as("new-1", 1)), Err(JobError::Conflict(_))));
+    assert!(matches!(world.create(held_as("new-1", 1)), Err(JobError::RankTaken(_))));
     drop(survivor);
     let relaunched = world.create(held_as("new-1", 1)).unwrap();
     assert!(relaunched.id != killed.id && relaunched.port != killed.port);
@@ -315,4 +315,50 @@ fn jobs_are_spread_over_homes_and_leave_nothing_behind() {
     let used = [Resource::Jobs, Resource::Bytes].map(|resource| world.0.account.used(resource));
     assert_eq!((used, world.0.free_ports()), ([0, 0], 8000));
     assert_eq!(world.0.recently_ended(&Caller::Operator).len(), 256 + 1);
+}
+
+#[test]
+fn a_long_list_of_networks_is_charged_to_the_tenant() {
+    let quota = Quota { bytes: Some(16 << 10), ..Quota::default() };
+    let world = World::new(|settings| settings.tenants[0] = tenant("a", quota));
+    let networks: Vec<_> = (0..2000).map(|n| format!("10.0.{}.{}", n / 256, n % 256)).collect();
+    assert!(matches!(world.create(json!({ "networks": networks })), Err(JobError::Quota(_))));
+    assert!(world.create(json!({ "networks": networks[..10] })).is_ok());
+}
+
+#[test]
+fn a_wait_that_was_given_up_does_not_keep_a_long_key_alive() {
+    let (mut incidents, now) = (incidents::Incidents::default(), Instant::now());
+    let key = crate::store::Key::from(vec![b'k'; 64 << 10]);
+    let given_up = GivenUp { waited: MINUTE, timed_out: true, is_barrier: false };
+    (0..2).for_each(|_| incidents.record_given_up(&key, given_up, now));
+    assert_eq!((Arc::strong_count(&key), incidents.given_up.incidents[0].count), (1, 2));
+}
+
+#[test]
+fn a_standing_job_that_failed_starts_again_once_its_port_is_free() {
+    let world = World::new(|_| {});
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
+    let first = world.0.add_standing(&Default::default(), ((), address)).unwrap();
+    let show = || world.as_("operator", "1", |target| world.0.show(target));
+    let free_ports = world.0.free_ports();
+    world.0.host.open.borrow()[0].mark_failed();
+    world.0.host.busy.borrow_mut().push(1);
+    world.advance(MINUTE);
+    assert!(matches!(show(), Err(JobError::NotFound(_))));
+
+    world.0.host.busy.borrow_mut().clear();
+    world.advance(60 * MINUTE);
+    assert_ne!(show().unwrap().id, first.id);
+    assert_eq!(world.0.free_ports(), free_ports);
+}
+
+#[test]
+fn joining_by_id_never_creates_a_job() {
+    let world = World::new(|_| {});
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
+    let standing = world.0.add_standing(&Default::default(), ((), address)).unwrap();
+    let target = Target { caller: &Caller::Operator, name: "1", id: Some(&standing.id) };
+    let (joined, is_new) = world.0.create(target, &JobRequest::default()).unwrap();
+    assert_eq!((joined.id, is_new), (standing.id, false));
 }

@@ -41,6 +41,8 @@ pub enum Message {
     /// Stop every operation, and send the reactor's state there until it is given back.
     Lend(Sender<Loan>),
     Stop,
+    #[cfg(feature = "sabotage")]
+    Panic,
 }
 
 pub struct Handle {

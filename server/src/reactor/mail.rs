@@ -46,6 +46,8 @@ impl Reactor {
                 Message::Quiesce { quiet, resume } => orders.push(Order::Pause { quiet, resume }),
                 Message::Lend(borrower) => orders.push(Order::Lend(borrower)),
                 Message::Stop => orders.push(Order::Stop),
+                #[cfg(feature = "sabotage")]
+                Message::Panic => panic!("a test asked for this panic"),
             }
         }
         self.incoming = incoming;

@@ -19,6 +19,8 @@ mod mailbox;
 mod own_ports;
 mod panics;
 mod pool;
+#[cfg(feature = "sabotage")]
+mod sabotage;
 mod serve;
 mod socket;
 mod stats;
@@ -55,6 +57,8 @@ struct Shared {
     limits: Limits,
     spread_after: usize,
     own_ports: OwnPorts,
+    #[cfg(feature = "sabotage")]
+    victims: sabotage::Victims,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -53,6 +53,8 @@ impl Pool {
             limits: settings.limits,
             spread_after: settings.spread_after,
             own_ports: Default::default(),
+            #[cfg(feature = "sabotage")]
+            victims: Default::default(),
         };
         let pool = Self {
             shared: Arc::new(shared),
@@ -128,6 +130,17 @@ impl Pool {
                 thread.join().ok();
             }
         }
+    }
+}
+
+#[cfg(feature = "sabotage")]
+impl Pool {
+    pub fn panic_in_serving(&self, peer: SocketAddr) {
+        self.shared.victims.add(peer);
+    }
+
+    pub fn kill(&self, reactor: usize) {
+        self.shared.handles[reactor].post([Message::Panic]);
     }
 }
 

@@ -131,6 +131,8 @@ impl Reactor {
             effects: &mut self.effects,
         };
         let outcome = work(connection, &mut cx, &mut self.stats);
+        #[cfg(feature = "sabotage")]
+        self.shared.victims.strike(connection.peer);
         self.now = cx.now;
         if outbox.unsent() > 0 {
             connection.outbox = Some(outbox);

@@ -61,9 +61,7 @@ fn a_held_job_outlives_its_hold_until_its_last_connection_closes(setup: Setup) {
 fn two_thousand_simultaneous_creates_get_one_port() {
     const CREATES: usize = 2048;
     let mut server = Musterd::spawn(&mut musterd(&[]));
-    if !crate::harness::can_open(CREATES + 1024) {
-        return;
-    }
+    let Some(_crowd) = crate::harness::crowd(CREATES + 1024) else { return };
     let api = server.admin().api(None);
     // While it is stopped they all queue up, so that it meets them at once.
     server.signal(Signal::STOP);

@@ -9,6 +9,7 @@ mod harness;
 
 mod bootstrap;
 mod closing;
+mod faults;
 mod flow;
 mod leases;
 mod old_pytorch;

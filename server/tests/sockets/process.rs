@@ -62,9 +62,8 @@ fn a_second_server_cannot_share_the_first_ones_port() {
 }
 
 fn sigterm_ends_it_cleanly_and_frees_the_port_at_once(setup: Setup) {
-    let io = format!("{:?}", setup.io).to_lowercase();
     let spread_after = setup.spread_after().to_string();
-    let mut server = Musterd::spawn(&mut musterd(&["--io", &io, "--spread-after", &spread_after]));
+    let mut server = Musterd::spawn(&mut setup.command(&["--spread-after", &spread_after]));
     let address = server.address();
     let [mut waiter, mut arriver, mut slow] = [address; 3].map(Client::join);
     waiter.send(request().wait(&["never"])).sync();

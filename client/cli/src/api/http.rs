@@ -62,6 +62,10 @@ impl Http {
                 Err(Kind::Denied
                     .because(format!("{message}; set MUSTER_TOKEN or give --token-file")))
             }
+            // It frees up once the previous launch has left, as when a script runs two in a row.
+            (409, Some(message)) if reply["error"]["code"] == "rank_taken" => {
+                Err(Kind::Unavailable.because(message))
+            }
             (_, Some(message)) => Err(kind_of(status).because(message)),
             // From a load balancer, whose server may yet come back.
             (502..=504, None) => {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use crate::api::{Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target, jittered};
+use crate::api::{Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, jittered};
 use crate::failure::{Failure, Kind};
 use crate::terminal;
 
@@ -34,13 +34,7 @@ impl<'a> Hold<'a> {
         let id = format!("run-{:016x}", unique());
         let request = HoldRequest { id, ttl_seconds: ttl.as_secs(), rank };
         let creation = JobRequest { hold: Some(request.clone()), ..options };
-        let attempt = || match api.create(name, &creation) {
-            Err(failure) if failure.kind == Kind::Conflict && rank.is_some() => {
-                Err(reconsider(api, name, &creation, failure))
-            }
-            outcome => outcome,
-        };
-        let job = api.retry(PATIENCE_OF_A_LAUNCH, attempt)?.value;
+        let job = api.retry(PATIENCE_OF_A_LAUNCH, || api.create(name, &creation))?.value;
         Ok(Self { job, api, request, job_is_gone: AtomicBool::new(false) })
     }
 
@@ -107,28 +101,6 @@ impl<'a> Hold<'a> {
     }
 }
 
-/// A rank that is taken frees up once the previous launch has left, as when a script runs two
-/// commands in a row on every node. Options that contradict the job will never stop doing so.
-fn reconsider(api: &Api, name: &str, request: &JobRequest, conflict: Failure) -> Failure {
-    fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
-        ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
-    }
-    let contradicts = |job: Job| {
-        differ(request.ranks, job.ranks)
-            || differ(request.spread, Some(job.spread))
-            || differ(request.tls, Some(job.tls))
-            || differ(request.protocol.as_ref(), Some(&job.protocol))
-            || differ(request.paddle_quick_ack, Some(job.paddle_quick_ack))
-            || differ(request.xgboost_sort_by.as_ref(), Some(&job.xgboost_sort_by))
-            || differ(request.xgboost_stop_on_error, Some(job.xgboost_stop_on_error))
-            || (!request.networks.is_empty() && job.networks.is_empty())
-    };
-    match api.show(Target::Named(name)).is_ok_and(|answer| contradicts(answer.value)) {
-        true => conflict,
-        false => Kind::Unavailable.because(conflict.message),
-    }
-}
-
 /// From the system's generator. `fastrand` seeds itself from the clock, which launchers share.
 pub fn unique() -> u64 {
     use std::hash::{BuildHasher, RandomState};
@@ -140,6 +112,7 @@ mod tests {
     use musterd::{Server, Settings};
 
     use super::*;
+    use crate::api::Target;
     use crate::arguments::ServerFlags;
     use crate::variables::Variables;
 
@@ -182,5 +155,22 @@ mod tests {
         hold.keep_during(|| eventually("the job has gone", || hold.job_is_gone.load(Relaxed)));
         assert!(hold.release().is_none());
         assert_eq!(api.show(Target::Named("job")).unwrap().value.holds, 0);
+    }
+
+    #[test]
+    fn a_rank_that_is_taken_is_worth_another_try_and_a_contradiction_is_not() {
+        let (_server, api) = serve();
+        let request = |id: &str, rank, ranks| {
+            let hold = HoldRequest { id: id.into(), ttl_seconds: 60, rank: Some(rank) };
+            JobRequest { ranks: Some(ranks), hold: Some(hold), ..JobRequest::default() }
+        };
+        let job = api.create("job", &request("first", 0, 2)).unwrap().value;
+        let _rank = std::net::TcpStream::connect((job.host, job.port)).unwrap();
+        let connections = || api.show(Target::Named("job")).unwrap().value.connections;
+        eventually("the rank is connected", || connections() == 1);
+
+        let failure = |request| api.create("job", &request).err().map(|failure| failure.kind);
+        assert_eq!(failure(request("second", 0, 2)), Some(Kind::Unavailable));
+        assert_eq!(failure(request("second", 1, 3)), Some(Kind::Conflict));
     }
 }

@@ -29,6 +29,7 @@ _ADVICE = {
     "forbidden": "Unset MUSTER_TENANT, or use that tenant's token.",
     "quota": "End a job that `muster job list` shows, or ask the operator for a larger quota.",
     "conflict": "Choose another name, or end the old job with `muster job end`.",
+    "rank_taken": "Choose another name, or end the old job with `muster job end`.",
 }
 _WRONG_ADDRESS = (
     "Check that this is musterd's admin address and not a job's port, "

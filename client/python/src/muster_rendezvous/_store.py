@@ -81,10 +81,10 @@ def _lease(api: Api, name: str, rank: int | None, ranks: int | None) -> Lease:
             return Lease(api, name, hold, rank, ranks=ranks)
         except RefusedError as error:
             # The launch before this one may still be on its way out.
-            if error.code != "conflict" or rank is None:
+            if error.code != "rank_taken":
                 raise
-            conflict = error
-    raise conflict
+            taken = error
+    raise taken
 
 
 def connect(job: Job, timeout: timedelta) -> TCPStore:

@@ -1,15 +1,17 @@
 //! The real binary, in a child process.
-#![expect(unsafe_code, reason = "a seccomp filter is installed between fork and exec")]
+#![expect(unsafe_code, reason = "limits are put in place between fork and exec")]
 
 use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use serde_json::Value;
 
+use super::tracer::Stopped;
 use super::{Admin, PATIENCE, eventually};
 
 /// A command with `flags` that uses only loopback ports of the kernel's choosing, unless the flags
@@ -48,6 +50,19 @@ pub fn block_io_uring(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(install) }
 }
 
+/// Gives this child `limit` descriptors, of which `leaked` are open before it starts.
+pub fn limit_descriptors(command: &mut Command, limit: u64, leaked: usize) -> &mut Command {
+    let install = move || {
+        for number in (0..limit as i32).rev().take(leaked) {
+            // SAFETY: the child has no use for whatever had that number.
+            unsafe { libc::dup2(libc::STDERR_FILENO, number) };
+        }
+        Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })?)
+    };
+    // SAFETY: `install` only makes system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(install) }
+}
+
 /// A running `musterd`, killed on drop.
 pub struct Musterd {
     child: Child,
@@ -63,6 +78,30 @@ impl Musterd {
             BufReader::new(stderr).lines().map_while(Result::ok).try_for_each(|it| sender.send(it))
         });
         Self { child, lines, seen: Vec::new() }
+    }
+
+    /// Its standard error is a pipe of one page, which is read only until the server is ready.
+    pub fn spawn_and_stop_reading(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let stderr = child.stderr.as_mut().unwrap();
+        let mut seen = Vec::<String>::new();
+        let mut log = BufReader::new(&mut *stderr).lines();
+        while !seen.last().is_some_and(|line| line.contains("\"message\":\"ready")) {
+            seen.push(log.next().unwrap().unwrap());
+        }
+        // SAFETY: the call is given no memory.
+        assert!(unsafe { libc::fcntl(stderr.as_raw_fd(), libc::F_SETPIPE_SZ, 1) } > 0);
+        Self { child, lines: mpsc::channel().1, seen }
+    }
+
+    pub fn stop_thread(&self, name: &str) -> Option<Stopped> {
+        Stopped::thread(self.child.id(), name)
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
+        words.nth(1).unwrap().parse::<u64>().unwrap() << 10
     }
 
     /// The first line on standard error that has `text` in it.

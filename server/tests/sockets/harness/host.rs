@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Says that the calling test proved nothing. Under `CI=true` that is a failure.
@@ -29,4 +30,10 @@ pub fn can_open(files: usize) -> bool {
         could_not_run(&format!("it needs {files} open files"));
     }
     enough
+}
+
+/// Like [`can_open`], and waits until no other test has that many. They all share one limit.
+pub fn crowd(files: usize) -> Option<MutexGuard<'static, ()>> {
+    static CROWD: Mutex<()> = Mutex::new(());
+    can_open(files).then(|| CROWD.lock())
 }

@@ -7,12 +7,13 @@ mod client;
 mod host;
 mod patience;
 mod server;
+mod tracer;
 
 pub use admin::Admin;
 pub use api::{Api, json_reply, port_of};
-pub use child::{Musterd, block_io_uring, musterd};
+pub use child::{Musterd, block_io_uring, limit_descriptors, musterd};
 pub use client::{Client, request};
-pub use host::{can_open, could_not_run, io_uring_works};
+pub use host::{can_open, could_not_run, crowd, io_uring_works};
 pub use patience::{PATIENCE, eventually};
 pub use server::{Layout, REACTORS, Setup, TestServer};
 
@@ -33,6 +34,16 @@ macro_rules! in_every_setup {
             $crate::harness::Setup { io, layout }.run(super::$test);
         }
     };
+}
+
+/// Makes two tests of each `fn(Setup)`, for one that says itself where its jobs go.
+macro_rules! on_both_drivers {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            in_every_setup!(@case $test, uring, Uring, AtHome);
+            in_every_setup!(@case $test, epoll, Epoll, AtHome);
+        }
+    )+};
 }
 
 /// Bytes in which a piece that is lost, repeated or misplaced shows.

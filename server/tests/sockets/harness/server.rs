@@ -1,6 +1,7 @@
 //! A server on threads of this process.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
 use musterd::reactor::Quiesced;
 use musterd::settings::IoChoice;
@@ -37,6 +38,13 @@ impl Setup {
 
     pub fn spread_after(self) -> usize {
         if self.layout == Layout::Spread { 0 } else { usize::MAX }
+    }
+
+    /// The real binary on this driver.
+    pub fn command(self, flags: &[&str]) -> Command {
+        let mut command = super::musterd(flags);
+        command.args(["--io", &format!("{:?}", self.io).to_lowercase()]);
+        command
     }
 
     pub fn start(self) -> TestServer {

@@ -1,0 +1,91 @@
+//! The admin address's few connections. When all are taken and another client is waiting, the one
+//! that has kept us waiting longest loses its place, so slow clients cannot lock others out.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use crate::host::DESCRIPTORS_RESERVED;
+
+/// These come out of the reserved descriptors. Further clients wait in the listen backlog.
+const PLACES_MAX: usize = DESCRIPTORS_RESERVED as usize * 3 / 4;
+/// Many round trips, so that a launch's own crowd evicts nobody. It also sets how fast a backlog of
+/// slow clients clears: `PLACES_MAX` of them in each such time.
+const GRACE: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Places {
+    occupants: Mutex<Slab<Occupant>>,
+    vacated: Notify,
+}
+
+struct Occupant {
+    /// `None` while the delay is ours.
+    idle_since: Option<Instant>,
+    evicted: Arc<Notify>,
+}
+
+/// Given up on drop.
+pub struct Place {
+    places: Arc<Places>,
+    index: usize,
+    evicted: Arc<Notify>,
+}
+
+impl Places {
+    pub async fn take(self: &Arc<Self>) -> Place {
+        loop {
+            match self.try_take() {
+                Ok(place) => return place,
+                Err(pause) => drop(timeout(pause, self.vacated.notified()).await),
+            }
+        }
+    }
+
+    /// Failing that, it evicts the idlest if its grace is over, and says when to try again.
+    fn try_take(self: &Arc<Self>) -> Result<Place, Duration> {
+        let (mut occupants, now) = (self.occupants.lock(), Instant::now());
+        if occupants.len() < PLACES_MAX {
+            let evicted = Arc::new(Notify::new());
+            let index =
+                occupants.insert(Occupant { idle_since: Some(now), evicted: evicted.clone() });
+            return Ok(Place { places: self.clone(), index, evicted });
+        }
+        let idle = occupants.iter().filter_map(|(_, it)| Some((it.idle_since?, &it.evicted)));
+        match idle.min_by_key(|(since, _)| *since) {
+            Some((since, _)) if now < since + GRACE => return Err(since + GRACE - now),
+            Some((_, evicted)) => evicted.notify_one(),
+            None => {}
+        }
+        Err(GRACE)
+    }
+}
+
+impl Place {
+    pub async fn evicted(&self) {
+        self.evicted.notified().await;
+    }
+
+    /// Keeps the place safe during `work`, and starts the client's grace afresh after it.
+    pub async fn keep_during<T>(&self, work: impl Future<Output = T>) -> T {
+        self.places.occupants.lock()[self.index].idle_since = None;
+        let outcome = work.await;
+        self.note_progress();
+        outcome
+    }
+
+    pub fn note_progress(&self) {
+        self.places.occupants.lock()[self.index].idle_since = Some(Instant::now());
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.places.occupants.lock().remove(self.index);
+        self.places.vacated.notify_one();
+    }
+}
