@@ -56,7 +56,12 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     outcome.map_or_else(|error| fail(&*error, ExitCode::FAILURE), |()| ExitCode::SUCCESS)
 }
 
-fn serve(invocation: &Invocation, settings: Settings, command_line: Vec<OsString>, predecessor: Option<&Predecessor>) -> Result<(), Box<dyn Error>> {
+fn serve(
+    invocation: &Invocation,
+    settings: Settings,
+    command_line: Vec<OsString>,
+    predecessor: Option<&Predecessor>,
+) -> Result<(), Box<dyn Error>> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     metrics::describe_gauge!(LAST_RELOAD, "Whether the last SIGHUP's settings were accepted");
     last_reload().set(1);

@@ -14,11 +14,20 @@ pub fn upgrade(api: &Api, force: bool, format: Format) -> Result<String, Failure
 fn describe(upgraded: &Upgraded) -> String {
     let Upgraded { from, to, jobs, connections, pause_seconds, dropped, notes } = upgraded;
     let mut lines = vec![
-        format!("upgraded musterd {} (pid {}) to {} (pid {})", from.version, from.pid, to.version, to.pid),
-        format!("jobs kept: {jobs}, connections kept: {connections}, pause: {:.0} ms", pause_seconds * 1e3),
+        format!(
+            "upgraded musterd {} (pid {}) to {} (pid {})",
+            from.version, from.pid, to.version, to.pid
+        ),
+        format!(
+            "jobs kept: {jobs}, connections kept: {connections}, pause: {:.0} ms",
+            pause_seconds * 1e3
+        ),
     ];
     lines.extend(dropped.iter().map(|it| {
-        format!("TLS connections dropped: {} of the job {} (tenant {})", it.connections, it.job, it.tenant)
+        format!(
+            "TLS connections dropped: {} of the job {} (tenant {})",
+            it.connections, it.job, it.tenant
+        )
     }));
     lines.extend(notes.iter().map(|note| format!("note: {note}")));
     lines.iter().map(|line| format!("{}\n", escape(line))).collect()

@@ -26,7 +26,10 @@ pub fn handle(state: &State, caller: &Caller, request: &Request<Bytes>) -> Resul
     }
     // Any web page can have a browser POST to a loopback address that needs no token.
     if !matches!(caller, Caller::Operator) || request.headers().contains_key(ORIGIN) {
-        return Err(Reply::error(StatusCode::FORBIDDEN, "only the operator may upgrade the server"));
+        return Err(Reply::error(
+            StatusCode::FORBIDDEN,
+            "only the operator may upgrade the server",
+        ));
     }
     if request.uri().query().is_some() {
         return Err(Reply::error(StatusCode::BAD_REQUEST, "this path takes no query"));

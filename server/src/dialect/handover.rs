@@ -104,13 +104,19 @@ impl StoreClient {
         let Some(Self { store, paused, departures: _ }) = client else { return Ok(false) };
         match paused {
             Some(_) => Err(Unfit("a request is half done")),
-            None if !Arc::ptr_eq(store, &saver.store) => Err(Unfit("a client has a replaced store")),
+            None if !Arc::ptr_eq(store, &saver.store) => {
+                Err(Unfit("a client has a replaced store"))
+            }
             None => Ok(true),
         }
     }
 
     pub(super) fn restore(has_store: bool, loader: &Loader) -> Option<Self> {
-        has_store.then(|| Self { store: loader.store.clone(), paused: None, departures: Vec::new() })
+        has_store.then(|| Self {
+            store: loader.store.clone(),
+            paused: None,
+            departures: Vec::new(),
+        })
     }
 }
 
@@ -164,7 +170,8 @@ impl OldPyTorch {
 
 impl TorchNpu {
     fn save(&self, saver: &mut Saver) -> Result<saved::TorchNpu, Unfit> {
-        let Self { decoder, has_spoken, client, waits: torch_npu::Waits { parked, woken: _ } } = self;
+        let Self { decoder, has_spoken, client, waits: torch_npu::Waits { parked, woken: _ } } =
+            self;
         let is_tagged = |layout| match layout {
             Layout::Tagged => true,
             Layout::Untagged => false,
@@ -183,7 +190,11 @@ impl TorchNpu {
         })
     }
 
-    fn restore(from: saved::TorchNpu, address: Address, loader: &mut Loader) -> Result<Self, Unfit> {
+    fn restore(
+        from: saved::TorchNpu,
+        address: Address,
+        loader: &mut Loader,
+    ) -> Result<Self, Unfit> {
         let saved::TorchNpu { is_tagged, has_spoken, has_store, parked } = from;
         let layout = |is_tagged| if is_tagged { Layout::Tagged } else { Layout::Untagged };
         let mut waits = torch_npu::Waits::default();
@@ -204,7 +215,8 @@ impl Outbox {
         let (mut from, mut sent) = (*bytes_sent, *splice_sent);
         for (offset, value) in splices {
             pieces.extend(copy(&bytes[std::mem::replace(&mut from, *offset)..*offset]));
-            pieces.push(Piece::Value { value: saver.value(value), sent: std::mem::take(&mut sent) });
+            pieces
+                .push(Piece::Value { value: saver.value(value), sent: std::mem::take(&mut sent) });
         }
         pieces.extend(copy(&bytes[from..]));
     }

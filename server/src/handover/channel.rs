@@ -27,11 +27,18 @@ pub const COMMIT: [u8; 1] = *b"C";
 #[serde(rename_all = "snake_case")]
 pub enum Word {
     /// It has started, and lacks only the state.
-    Ready { version: String, formats: Vec<u32> },
+    Ready {
+        version: String,
+        formats: Vec<u32>,
+    },
     /// It has restored the state, and touched no socket.
-    Accepted { notes: Vec<String> },
+    Accepted {
+        notes: Vec<String>,
+    },
     Serving {},
-    Failed { cause: String },
+    Failed {
+        cause: String,
+    },
 }
 
 pub fn send_state(
@@ -76,7 +83,12 @@ fn receive_batch(channel: &UnixStream, descriptors: &mut Vec<OwnedFd>) -> io::Re
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH_MAX))];
     let (mut control, mut carrier) = (RecvAncillaryBuffer::new(&mut space), [0]);
     let received = retry_on_intr(|| {
-        recvmsg(channel, &mut [IoSliceMut::new(&mut carrier)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        recvmsg(
+            channel,
+            &mut [IoSliceMut::new(&mut carrier)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
     })?;
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(io::Error::other("the sockets do not fit its limit on open files"));

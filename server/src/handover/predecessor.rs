@@ -45,7 +45,12 @@ impl Predecessor {
     }
 
     /// Serves the inheritance if the old process commits. Nothing may fail after this.
-    pub fn succeed(&self, inheritance: Inheritance, notes: Vec<String>, pool: &Pool) -> io::Result<()> {
+    pub fn succeed(
+        &self,
+        inheritance: Inheritance,
+        notes: Vec<String>,
+        pool: &Pool,
+    ) -> io::Result<()> {
         self.say(&Word::Accepted { notes })?;
         let mut answer = [0];
         if (&self.0).read_exact(&mut answer).is_err() || answer != COMMIT {

@@ -41,10 +41,12 @@ impl Successor {
 
         let mut successor = Self { child, channel: BufReader::new(ours), is_committed: false };
         match successor.hear(START_TIMEOUT)? {
-            Word::Ready { version, formats } if formats.contains(&FORMAT) => Ok((successor, version)),
-            Word::Ready { formats, .. } => {
-                Err(format!("reads the hand-over formats {formats:?}, and this release writes {FORMAT}"))
+            Word::Ready { version, formats } if formats.contains(&FORMAT) => {
+                Ok((successor, version))
             }
+            Word::Ready { formats, .. } => Err(format!(
+                "reads the hand-over formats {formats:?}, and this release writes {FORMAT}"
+            )),
             _ => Err("spoke out of turn".into()),
         }
     }
@@ -54,7 +56,11 @@ impl Successor {
     }
 
     /// Returns what it has to tell the operator, once it has accepted the state.
-    pub fn offer(&mut self, descriptors: &[BorrowedFd<'_>], snapshot: &Snapshot) -> Result<Vec<String>, String> {
+    pub fn offer(
+        &mut self,
+        descriptors: &[BorrowedFd<'_>],
+        snapshot: &Snapshot,
+    ) -> Result<Vec<String>, String> {
         let began = Instant::now();
         match send_state(self.channel.get_ref(), descriptors, snapshot) {
             // If it has hung up, it may have said why.

@@ -75,7 +75,10 @@ pub struct Upgrader {
 
 impl Upgrader {
     /// `command_line` is this process's own, starting with its name.
-    pub fn new(command_line: Vec<OsString>, on_handover: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn new(
+        command_line: Vec<OsString>,
+        on_handover: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         let mut command_line = command_line.into_iter();
         Self {
             program: command_line.next().unwrap_or_default().into(),
@@ -103,7 +106,8 @@ impl Upgrader {
         let stage = self.stage.try_lock().filter(|stage| matches!(**stage, Stage::Serving));
         let busy = || UpgradeError::Refused("the server is upgrading or stopping already".into());
         let mut stage = stage.ok_or_else(busy)?;
-        let blame = |what| UpgradeError::Failed(format!("the new {} {what}", self.program.display()));
+        let blame =
+            |what| UpgradeError::Failed(format!("the new {} {what}", self.program.display()));
 
         let mut command = Command::new(&self.program);
         command.args(&self.arguments);
@@ -138,7 +142,15 @@ impl Upgrader {
         let (jobs, pid) = (snapshot.leases.len(), successor.id());
         tracing::info!(target: "lifecycle", version, pid, jobs, connections, pause_seconds, "handed over");
         let from = Process { version: VERSION.into(), pid: std::process::id() };
-        Ok(Upgraded { from, to: Process { version, pid }, jobs, connections, pause_seconds, dropped, notes })
+        Ok(Upgraded {
+            from,
+            to: Process { version, pid },
+            jobs,
+            connections,
+            pause_seconds,
+            dropped,
+            notes,
+        })
     }
 
     /// Waits for any upgrade under way and allows no more. Returns the process that has taken over.
@@ -151,7 +163,8 @@ impl Upgrader {
 }
 
 fn refuse_to_drop(jobs: &[Dropped]) -> UpgradeError {
-    let name = |it: &Dropped| format!("{} of the tenant {} has {}", it.job, it.tenant, it.connections);
+    let name =
+        |it: &Dropped| format!("{} of the tenant {} has {}", it.job, it.tenant, it.connections);
     let mut names: Vec<_> = jobs.iter().take(NAMED_MAX).map(name).collect();
     if jobs.len() > NAMED_MAX {
         names.push(format!("{} more jobs have some", jobs.len() - NAMED_MAX));

@@ -33,7 +33,14 @@ impl Ports {
     pub fn new(range: RangeInclusive<u16>, rest: Duration) -> Self {
         let mut free: VecDeque<_> = range.clone().collect();
         free.rotate_left(fastrand::usize(0..=free.len()));
-        Self { range, total: free.len(), rest, free, resting: VecDeque::new(), held: BTreeMap::new() }
+        Self {
+            range,
+            total: free.len(),
+            rest,
+            free,
+            resting: VecDeque::new(),
+            held: BTreeMap::new(),
+        }
     }
 
     /// Returns what `bind` gave for the first free port that no other program has.

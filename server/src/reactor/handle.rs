@@ -10,8 +10,8 @@ use std::sync::mpsc::{Receiver, Sender};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Stats;
-use super::health::Pulse;
 use super::handover::Loan;
+use super::health::Pulse;
 use super::mailbox::Mailbox;
 use crate::jobs::{Job, JobId};
 use crate::store::{Address, Charge};

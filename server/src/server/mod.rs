@@ -60,7 +60,10 @@ impl Server {
         Self::start_afresh(settings, None)
     }
 
-    pub(crate) fn start_afresh(settings: Settings, upgrader: Option<Arc<Upgrader>>) -> Result<Self, StartError> {
+    pub(crate) fn start_afresh(
+        settings: Settings,
+        upgrader: Option<Arc<Upgrader>>,
+    ) -> Result<Self, StartError> {
         let credentials = Credentials::load(&settings)?;
         let reactors = start_reactors(&settings)?;
         let bind_error = |flag, address| move |source| StartError::Bind { flag, address, source };

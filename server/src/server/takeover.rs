@@ -18,7 +18,8 @@ impl Server {
         upgrader: Arc<Upgrader>,
     ) -> Result<Self, StartError> {
         let credentials = Credentials::load(&settings)?;
-        let (reactors, descriptors) = (start_reactors(&settings)?, host::descriptors_for_jobs(&settings));
+        let (reactors, descriptors) =
+            (start_reactors(&settings)?, host::descriptors_for_jobs(&settings));
         let state = Arc::new(State::new(Registry::new(reactors, settings.clone(), descriptors)));
         let inheritance = predecessor.inherit(&state.jobs).map_err(StartError::Inherit)?;
 
@@ -30,9 +31,16 @@ impl Server {
         state.jobs.host.never_dial(admin);
         state.apply(&settings, credentials);
         let (job_addresses, notes) = reconcile(&state.jobs, &settings.standing)?;
-        let server = Self::assemble(state.clone(), inheritance.admin.try_clone()?, job_addresses, Some(upgrader))?;
+        let server = Self::assemble(
+            state.clone(),
+            inheritance.admin.try_clone()?,
+            job_addresses,
+            Some(upgrader),
+        )?;
 
-        predecessor.succeed(inheritance, notes.clone(), server.reactors()).map_err(StartError::Inherit)?;
+        predecessor
+            .succeed(inheritance, notes.clone(), server.reactors())
+            .map_err(StartError::Inherit)?;
         for note in notes {
             tracing::warn!(target: "lifecycle", note, "a setting has not taken effect");
         }
@@ -52,33 +60,43 @@ fn reconcile(
     wanted: &[StandingJob],
 ) -> Result<(Vec<SocketAddr>, Vec<String>), StartError> {
     let live = jobs.live(&Caller::Operator).into_iter();
-    let mut inherited: Vec<_> = live.filter(|(summary, _)| summary.kind == Kind::Standing).collect();
+    let mut inherited: Vec<_> =
+        live.filter(|(summary, _)| summary.kind == Kind::Standing).collect();
     inherited.sort_by_key(|(summary, _)| summary.created_at.0);
     let (mut addresses, mut notes) = (Vec::new(), Vec::new());
     for StandingJob { listen, options } in wanted {
-        let address = match inherited.iter().position(|(_, job)| names(*listen, job.charter.address)) {
-            Some(place) => {
-                let (_, job) = inherited.remove(place);
-                let (has, mut wants) = (job.options(), options.clone());
-                (wants.tls, wants.ranks) = (wants.tls.or(has.tls), wants.ranks.or(has.ranks));
-                if has != wants {
-                    notes.push(format!("the standing job {} keeps its options until a restart", job.name()));
+        let address =
+            match inherited.iter().position(|(_, job)| names(*listen, job.charter.address)) {
+                Some(place) => {
+                    let (_, job) = inherited.remove(place);
+                    let (has, mut wants) = (job.options(), options.clone());
+                    (wants.tls, wants.ranks) = (wants.tls.or(has.tls), wants.ranks.or(has.ranks));
+                    if has != wants {
+                        notes.push(format!(
+                            "the standing job {} keeps its options until a restart",
+                            job.name()
+                        ));
+                    }
+                    job.charter.address
                 }
-                job.charter.address
-            }
-            None => {
-                let refused = |source| StartError::Bind { flag: "--listen", address: *listen, source };
-                let bound = jobs.host.bind(*listen).map_err(refused)?;
- let address = bound.1;
-                jobs.add_standing(options, bound).map_err(|error| StartError::Standing(address, error))?;
-                address
-            }
-        };
+                None => {
+                    let refused =
+                        |source| StartError::Bind { flag: "--listen", address: *listen, source };
+                    let bound = jobs.host.bind(*listen).map_err(refused)?;
+                    let address = bound.1;
+                    jobs.add_standing(options, bound)
+                        .map_err(|error| StartError::Standing(address, error))?;
+                    address
+                }
+            };
         tracing::info!(target: "lifecycle", job = address.to_string(), %address, "listening");
         addresses.push(address);
     }
     notes.extend(inherited.iter().map(|(_, job)| {
-        format!("the standing job {} is no longer in the settings, and stays until a restart", job.name())
+        format!(
+            "the standing job {} is no longer in the settings, and stays until a restart",
+            job.name()
+        )
     }));
     Ok((addresses, notes))
 }

@@ -47,8 +47,12 @@ pub enum Phase {
 #[serde(rename_all = "snake_case")]
 pub enum InputEnd {
     Parted,
-    OverServerMemory { limit: u64 },
-    OverTenantMemory { limit: u64 },
+    OverServerMemory {
+        limit: u64,
+    },
+    OverTenantMemory {
+        limit: u64,
+    },
     /// It spoke TLS, and the upgrade was forced.
     Cut,
 }

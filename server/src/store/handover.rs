@@ -104,7 +104,8 @@ impl Saver {
             queue: queue.iter().map(|item| self.value(item)).collect(),
             waiters: self.list(waiters),
             barrier: barrier.as_deref().map(|barrier| {
-                let Barrier { ref arrivals, world_size, first_version, replaced_version } = *barrier;
+                let Barrier { ref arrivals, world_size, first_version, replaced_version } =
+                    *barrier;
                 let arrivals = self.list(arrivals);
                 saved::Barrier { arrivals, world_size, first_version, replaced_version }
             }),
@@ -182,13 +183,18 @@ impl Loader {
         let value = value.map(|index| self.value(index)).transpose()?;
         let queue = queue.into_iter().map(|index| self.value(index)).collect::<Result<_, _>>()?;
         let mut traffic = Traffic { queue, waiters: self.list(waiters)?, barrier: None };
-        if let Some(saved::Barrier { arrivals, world_size, first_version, replaced_version }) = barrier {
+        if let Some(saved::Barrier { arrivals, world_size, first_version, replaced_version }) =
+            barrier
+        {
             let arrivals = self.list(arrivals)?;
-            traffic.barrier = Some(Box::new(Barrier { arrivals, world_size, first_version, replaced_version }));
+            traffic.barrier =
+                Some(Box::new(Barrier { arrivals, world_size, first_version, replaced_version }));
         }
 
         let (store, items) = (&self.store, traffic.queue.len());
-        store.account.take(Resource::Keys, usize::from(value.is_some()) + usize::from(items > 0))?;
+        store
+            .account
+            .take(Resource::Keys, usize::from(value.is_some()) + usize::from(items > 0))?;
         store.account.take(Resource::Bytes, items * ITEM_BYTES)?;
         store.value_count.fetch_add(usize::from(value.is_some()), Relaxed);
         let is_busy = items > 0 || !traffic.waiters.is_empty() || traffic.barrier.is_some();
@@ -201,7 +207,8 @@ impl Loader {
     fn list(&mut self, numbers: Vec<saved::WaitNumber>) -> Result<WaitList, Unfit> {
         let mut list = WaitList::default();
         for number in numbers {
-            let (waiter, listings) = self.waits.get_mut(&number).ok_or(Unfit("a wait is missing"))?;
+            let (waiter, listings) =
+                self.waits.get_mut(&number).ok_or(Unfit("a wait is missing"))?;
             *listings += 1;
             list.push(waiter.clone());
         }

@@ -34,7 +34,14 @@ impl Paddle {
         address: Address,
         loader: &mut Loader,
     ) -> Result<Self, Unfit> {
-        let saved::Paddle { generation, has_store, parked, held_until, guard, owes_acknowledgement } = from;
+        let saved::Paddle {
+            generation,
+            has_store,
+            parked,
+            held_until,
+            guard,
+            owes_acknowledgement,
+        } = from;
         let held_until = held_until.map(|at| loader.clock.load(at));
         let wait = parked.map(|wait| loader.wait(wait, address)).transpose()?;
         Ok(Self {
@@ -58,8 +65,12 @@ impl Guard {
         saved::PaddleGuard {
             meeting: match *meeting {
                 Meeting::None => GlooMeeting::None,
-                Meeting::FirstRound { group, rank, peers } => GlooMeeting::FirstRound { group, rank, peers },
-                Meeting::SecondRound { group, peers_left } => GlooMeeting::SecondRound { group, peers_left },
+                Meeting::FirstRound { group, rank, peers } => {
+                    GlooMeeting::FirstRound { group, rank, peers }
+                }
+                Meeting::SecondRound { group, peers_left } => {
+                    GlooMeeting::SecondRound { group, peers_left }
+                }
             },
             fetched: versions.iter().map(|(hash, version)| (*hash, *version)).collect(),
             overflowed: *overflowed,
@@ -74,8 +85,12 @@ impl Guard {
         }
         let meeting = match meeting {
             GlooMeeting::None => Meeting::None,
-            GlooMeeting::FirstRound { group, rank, peers } => Meeting::FirstRound { group, rank, peers },
-            GlooMeeting::SecondRound { group, peers_left } => Meeting::SecondRound { group, peers_left },
+            GlooMeeting::FirstRound { group, rank, peers } => {
+                Meeting::FirstRound { group, rank, peers }
+            }
+            GlooMeeting::SecondRound { group, peers_left } => {
+                Meeting::SecondRound { group, peers_left }
+            }
         };
         Self { meeting, fetched }
     }

@@ -39,11 +39,18 @@ impl Relay {
         for saved::WaitGroup { id, waits, has_several_keys } in groups {
             let address = Address { tag: id, ..address };
             let waits = waits.into_iter().map(|wait| loader.wait(wait, address));
-            all.groups.insert(id, Group { waits: waits.collect::<Result<_, _>>()?, has_several_keys });
+            all.groups
+                .insert(id, Group { waits: waits.collect::<Result<_, _>>()?, has_several_keys });
             all.note_wake(id);
         }
         let node = node.map(|place| job.nodes().linked_at(place).map(|node| (node, place)));
         let client = StoreClient::restore(has_store, loader);
-        Ok(Self { decoder: Default::default(), node: node.transpose()?, joined, client, waits: all })
+        Ok(Self {
+            decoder: Default::default(),
+            node: node.transpose()?,
+            joined,
+            client,
+            waits: all,
+        })
     }
 }

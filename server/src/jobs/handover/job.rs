@@ -16,10 +16,30 @@ impl Job {
     pub(super) fn save(&self, clock: Clock) -> saved::Job {
         let Self {
             charter: Charter { id, name, address, options: _, home, reactors: _ },
-            tenant, account: _, ranks: _, requests, ended: _, failed: _, presence, communicators, incidents, nodes,
-            secret: _, tracker,
+            tenant,
+            account: _,
+            ranks: _,
+            requests,
+            ended: _,
+            failed: _,
+            presence,
+            communicators,
+            incidents,
+            nodes,
+            secret: _,
+            tracker,
         } = self;
-        let Presence { store: _, retired: _, clients, clients_ever, peak, resets, reset_armed, vacated, used } = *presence.lock();
+        let Presence {
+            store: _,
+            retired: _,
+            clients,
+            clients_ever,
+            peak,
+            resets,
+            reset_armed,
+            vacated,
+            used,
+        } = *presence.lock();
         let vacated = clock.save(vacated);
         let (communicators, last_check_in) = communicators.lock().save(clock);
         saved::Job {
@@ -31,7 +51,15 @@ impl Job {
             home: *home,
             credential: self.credential(),
             requests: requests.load(Relaxed),
-            presence: saved::Presence { clients, clients_ever, peak, resets, reset_armed, vacated, used },
+            presence: saved::Presence {
+                clients,
+                clients_ever,
+                peak,
+                resets,
+                reset_armed,
+                vacated,
+                used,
+            },
             communicators,
             last_check_in,
             tracker: tracker.lock().save(clock),
@@ -47,20 +75,44 @@ impl Job {
         clock: Clock,
     ) -> Result<Self, Unfit> {
         let saved::Job {
-            id, name, tenant: _, address, options, home, credential, requests, presence, communicators,
-            last_check_in, tracker, nodes, incidents,
+            id,
+            name,
+            tenant: _,
+            address,
+            options,
+            home,
+            credential,
+            requests,
+            presence,
+            communicators,
+            last_check_in,
+            tracker,
+            nodes,
+            incidents,
         } = from;
         let account = tenant.account.child(Scope::Job);
         let charter = Charter { id, name, address, options, home: home % reactors, reactors };
         let mut job = Self::new(charter, tenant, account.clone(), clock.0);
-        job.secret = u128::from_str_radix(&credential, 16).or(Err(Unfit("a credential is garbled")))?;
+        job.secret =
+            u128::from_str_radix(&credential, 16).or(Err(Unfit("a credential is garbled")))?;
         job.count_requests(requests);
 
-        let saved::Presence { clients, clients_ever, peak, resets, reset_armed, vacated, used } = presence;
+        let saved::Presence { clients, clients_ever, peak, resets, reset_armed, vacated, used } =
+            presence;
         let (store, retired, vacated) = (job.store(), Vec::new(), clock.load(vacated));
-        *job.presence.get_mut() =
-            Presence { store, retired, clients, clients_ever, peak, resets, reset_armed, vacated, used };
-        *job.communicators.get_mut() = Communicators::restore(communicators, last_check_in, &account, clock)?;
+        *job.presence.get_mut() = Presence {
+            store,
+            retired,
+            clients,
+            clients_ever,
+            peak,
+            resets,
+            reset_armed,
+            vacated,
+            used,
+        };
+        *job.communicators.get_mut() =
+            Communicators::restore(communicators, last_check_in, &account, clock)?;
         *job.tracker() = Tracker::restore(tracker, &account, clock)?;
         *job.nodes() = Nodes::restore(nodes, &account, clock)?;
         *job.incidents() = Incidents::restore(incidents, clock);

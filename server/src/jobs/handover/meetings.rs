@@ -5,9 +5,13 @@ use std::sync::Arc;
 use muster_wire::bootstrap::Magic;
 use parking_lot::Mutex;
 
-use crate::jobs::communicators::{self, COMMUNICATOR_BYTES, Communicator, Communicators, MEMBER_BYTES};
+use crate::jobs::communicators::{
+    self, COMMUNICATOR_BYTES, Communicator, Communicators, MEMBER_BYTES,
+};
 use crate::jobs::nodes::{NODE_BYTES, Node, Nodes, SEAT_BYTES, Seat, SharedNode};
-use crate::jobs::tracker::{Identity, Member, Run, Successor, Ticket, Tracker, WORKER_BYTES, Waiting, Worker};
+use crate::jobs::tracker::{
+    Identity, Member, Run, Successor, Ticket, Tracker, WORKER_BYTES, Waiting, Worker,
+};
 use crate::snapshot::{self as saved, Bytes, Clock, Moment, Unfit};
 use crate::store::{Account, Address, Resource};
 
@@ -15,10 +19,23 @@ impl Communicators {
     pub(super) fn save(&self, clock: Clock) -> (Vec<saved::Communicator>, Option<Moment>) {
         let Self { incomplete, last_check_in } = self;
         let incomplete = incomplete.iter().map(|(magic, communicator)| {
-            let Communicator { ranks, contact_bytes, members, first_check_in, last_check_in, bytes: _, waits: _ } = communicator;
-            let members = members.iter().map(|(&rank, communicators::Member { dial_back, contact })| {
-                saved::CheckedIn { rank, dial_back: *dial_back, contact: Bytes::copy_from_slice(contact) }
-            });
+            let Communicator {
+                ranks,
+                contact_bytes,
+                members,
+                first_check_in,
+                last_check_in,
+                bytes: _,
+                waits: _,
+            } = communicator;
+            let members =
+                members.iter().map(|(&rank, communicators::Member { dial_back, contact })| {
+                    saved::CheckedIn {
+                        rank,
+                        dial_back: *dial_back,
+                        contact: Bytes::copy_from_slice(contact),
+                    }
+                });
             saved::Communicator {
                 magic: magic.0,
                 ranks: *ranks,
@@ -37,8 +54,17 @@ impl Communicators {
         account: &Arc<Account>,
         clock: Clock,
     ) -> Result<Self, Unfit> {
-        let mut all = Self { last_check_in: last_check_in.map(|at| clock.load(at)), ..Self::default() };
-        for saved::Communicator { magic, ranks, contact_bytes, members, first_check_in, last_check_in } in from {
+        let mut all =
+            Self { last_check_in: last_check_in.map(|at| clock.load(at)), ..Self::default() };
+        for saved::Communicator {
+            magic,
+            ranks,
+            contact_bytes,
+            members,
+            first_check_in,
+            last_check_in,
+        } in from
+        {
             let bytes = COMMUNICATOR_BYTES + members.len() * MEMBER_BYTES;
             let communicator = Communicator {
                 ranks,
@@ -71,7 +97,9 @@ impl Tracker {
         saved::Tracker {
             tickets_issued: *tickets_issued,
             waiting: (waiting.iter())
-                .map(|(ticket, Waiting { member, wake: _, since, _wait })| (ticket.0, member.save(), clock.save(*since)))
+                .map(|(ticket, Waiting { member, wake: _, since, _wait })| {
+                    (ticket.0, member.save(), clock.save(*since))
+                })
                 .collect(),
             answers: (answers.iter())
                 .map(|(ticket, &Successor { rank, listener })| (ticket.0, rank, listener))
@@ -85,7 +113,11 @@ impl Tracker {
         }
     }
 
-    pub(super) fn restore(from: saved::Tracker, account: &Arc<Account>, clock: Clock) -> Result<Self, Unfit> {
+    pub(super) fn restore(
+        from: saved::Tracker,
+        account: &Arc<Account>,
+        clock: Clock,
+    ) -> Result<Self, Unfit> {
         let saved::Tracker { tickets_issued, waiting, answers, run } = from;
         let mut tracker = Self { tickets_issued, ..Self::default() };
         for (ticket, worker, since) in waiting {
@@ -119,7 +151,8 @@ impl Tracker {
 
 impl Member {
     fn save(&self) -> saved::Worker {
-        let Worker { identity: Identity { host, ref task_id }, listener, error_listener } = self.worker;
+        let Worker { identity: Identity { host, ref task_id }, listener, error_listener } =
+            self.worker;
         saved::Worker { host, task_id: Bytes::copy_from_slice(task_id), listener, error_listener }
     }
 
@@ -146,14 +179,20 @@ impl Nodes {
         .collect()
     }
 
-    pub(super) fn restore(from: Vec<saved::Node>, account: &Arc<Account>, clock: Clock) -> Result<Self, Unfit> {
+    pub(super) fn restore(
+        from: Vec<saved::Node>,
+        account: &Arc<Account>,
+        clock: Clock,
+    ) -> Result<Self, Unfit> {
         let (mut linked, mut unlinked) = (Vec::new(), Vec::new());
         for saved::Node { place, host, seats } in from {
             let charge = account.charge(Resource::Bytes, NODE_BYTES + seats.len() * SEAT_BYTES)?;
-            let seats = seats.into_iter().map(|saved::Seat { rank, connections, left, was_cut_off }| {
-                (rank, Seat { connections, left: left.map(|at| clock.load(at)), was_cut_off })
-            });
-            let node = Arc::new(Mutex::new(Node { host: host.clone(), seats: seats.collect(), charge }));
+            let seats =
+                seats.into_iter().map(|saved::Seat { rank, connections, left, was_cut_off }| {
+                    (rank, Seat { connections, left: left.map(|at| clock.load(at)), was_cut_off })
+                });
+            let node =
+                Arc::new(Mutex::new(Node { host: host.clone(), seats: seats.collect(), charge }));
             match place {
                 Some(place) => linked.push((place, node)),
                 None => unlinked.push((host, node)),

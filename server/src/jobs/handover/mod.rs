@@ -68,7 +68,8 @@ impl<H: Host> Registry<H> {
             sockets(&job, its, &mut loader)?;
             loader.finish()?;
 
-            let (kind, mut _charges) = (if is_standing { Kind::Standing } else { Kind::Leased }, Vec::new());
+            let (kind, mut _charges) =
+                (if is_standing { Kind::Standing } else { Kind::Leased }, Vec::new());
             if kind == Kind::Leased {
                 _charges.push(tenant.account.charge(Resource::Jobs, 1)?);
                 _charges.push(tenant.account.charge(Resource::Bytes, JOB_BYTES)?);

@@ -25,7 +25,11 @@ impl Holds {
         }
     }
 
-    pub(super) fn restore(from: saved::Holds, account: &Arc<Account>, clock: Clock) -> Result<Self, Unfit> {
+    pub(super) fn restore(
+        from: saved::Holds,
+        account: &Arc<Account>,
+        clock: Clock,
+    ) -> Result<Self, Unfit> {
         let saved::Holds { live, ranks, last } = from;
         Ok(Self {
             charge: account.charge(Resource::Bytes, (live.len() + ranks.len()) * ENTRY_BYTES)?,
@@ -51,7 +55,12 @@ impl Ports {
     }
 
     /// `taken` has the live jobs' ports and tenants. Any of the ports may be outside today's range.
-    pub(super) fn restore(&mut self, mut taken: Vec<(u16, String)>, resting: Vec<saved::RestingPort>, clock: Clock) {
+    pub(super) fn restore(
+        &mut self,
+        mut taken: Vec<(u16, String)>,
+        resting: Vec<saved::RestingPort>,
+        clock: Clock,
+    ) {
         for saved::RestingPort { port, tenant, until } in resting {
             taken.push((port, tenant.clone()));
             self.resting.push_back(Resting { port, tenant, until: clock.load(until) });
@@ -71,7 +80,8 @@ impl History {
     }
 
     pub(super) fn restore(&mut self, from: Vec<saved::EndedJob>) {
-        let reason = |label: String| EndReason::ALL.iter().map(|it| it.label()).find(|it| *it == label);
+        let reason =
+            |label: String| EndReason::ALL.iter().map(|it| it.label()).find(|it| *it == label);
         for job in from {
             let ended = self.push(Summary {
                 name: job.name,

@@ -12,11 +12,38 @@ use crate::snapshot::{self as saved, Bytes, Descriptor, Unfit};
 use crate::store::{Address, Loader, OverQuota, Resource, Saver, Scope, StoreError};
 
 impl Connection {
-    pub(super) fn save(&self, socket: Descriptor, reactor: usize, saver: &mut Saver) -> Result<saved::Connection, Unfit> {
+    pub(super) fn save(
+        &self,
+        socket: Descriptor,
+        reactor: usize,
+        saver: &mut Saver,
+    ) -> Result<saved::Connection, Unfit> {
         let Self {
-            token: _, socket: _, peer, lane: _, session, tls, phase, queued: _, alarm, dialed, resets, drains,
-            parting, inbox, receiving: _, received_at: _, input_end, throttled: _, hungry: _, paused: _,
-            outbox, sending, deaf, bytes: _, _place,
+            token: _,
+            socket: _,
+            peer,
+            lane: _,
+            session,
+            tls,
+            phase,
+            queued: _,
+            alarm,
+            dialed,
+            resets,
+            drains,
+            parting,
+            inbox,
+            receiving: _,
+            received_at: _,
+            input_end,
+            throttled: _,
+            hungry: _,
+            paused: _,
+            outbox,
+            sending,
+            deaf,
+            bytes: _,
+            _place,
         } = self;
         let mut saved = saved::Connection {
             socket,
@@ -60,10 +87,12 @@ impl InputEnd {
     fn save(&self) -> Result<saved::InputEnd, Unfit> {
         let Self::Refused(refusal) = self else { return Ok(saved::InputEnd::Parted) };
         match **refusal {
-            Refusal::Store(StoreError::OverQuota(OverQuota { scope, limit, .. })) => Ok(match scope {
-                Scope::Server => saved::InputEnd::OverServerMemory { limit },
-                Scope::Tenant | Scope::Job => saved::InputEnd::OverTenantMemory { limit },
-            }),
+            Refusal::Store(StoreError::OverQuota(OverQuota { scope, limit, .. })) => {
+                Ok(match scope {
+                    Scope::Server => saved::InputEnd::OverServerMemory { limit },
+                    Scope::Tenant | Scope::Job => saved::InputEnd::OverTenantMemory { limit },
+                })
+            }
             _ => Err(Unfit("a connection is being refused")),
         }
     }
@@ -82,8 +111,20 @@ impl Reactor {
         loader: &mut Loader,
     ) -> Result<(), Unfit> {
         let saved::Connection {
-            socket: _, reactor: _, peer, session, phase, alarm, dialed, resets, drains, deaf, parting, input,
-            input_end, output,
+            socket: _,
+            reactor: _,
+            peer,
+            session,
+            phase,
+            alarm,
+            dialed,
+            resets,
+            drains,
+            deaf,
+            parting,
+            input,
+            input_end,
+            output,
         } = from;
         let (lane, reactor) = (self.lanes.open(job.clone()), self.index as u32);
         let place = job.account.charge(Resource::Connections, 1)?;
@@ -112,8 +153,12 @@ impl Reactor {
 
         connection.input_end = input_end.as_ref().and_then(|end| match *end {
             saved::InputEnd::Parted => Some(InputEnd::Parted),
-            saved::InputEnd::OverServerMemory { limit } => Some(InputEnd::over(Scope::Server, limit)),
-            saved::InputEnd::OverTenantMemory { limit } => Some(InputEnd::over(Scope::Tenant, limit)),
+            saved::InputEnd::OverServerMemory { limit } => {
+                Some(InputEnd::over(Scope::Server, limit))
+            }
+            saved::InputEnd::OverTenantMemory { limit } => {
+                Some(InputEnd::over(Scope::Tenant, limit))
+            }
             saved::InputEnd::Cut => None,
         });
         if let Some(saved::InputEnd::Cut) = input_end {

@@ -10,8 +10,8 @@ use std::sync::mpsc::{self, Sender};
 use super::connection::Phase;
 use super::driver::Driver;
 use super::handle::Message;
-use super::mail::Order;
 use super::health::ANSWER_TIMEOUT;
+use super::mail::Order;
 use super::{Pool, Reactor};
 use crate::dialect::Budget;
 use crate::snapshot::Unfit;
@@ -40,7 +40,8 @@ impl Pool {
         let (borrower, lent) = mpsc::channel();
         let handles = &self.shared.handles;
         handles.iter().for_each(|handle| handle.post([Message::Lend(borrower.clone())]));
-        let loans: Result<Vec<_>, _> = handles.iter().map(|_| lent.recv_timeout(ANSWER_TIMEOUT)).collect();
+        let loans: Result<Vec<_>, _> =
+            handles.iter().map(|_| lent.recv_timeout(ANSWER_TIMEOUT)).collect();
         let mut loans = loans.or(Err(Unfit("a reactor does not answer")))?;
         loans.sort_by_key(|loan| loan.reactor.index);
         loans.iter_mut().for_each(|loan| loan.reactor.settle());
@@ -101,7 +102,8 @@ impl Reactor {
         if self.read_mail().iter().any(|order| matches!(order, Order::Stop)) {
             self.outgoing[self.index].push(Message::Stop);
         }
-        let busy = self.connections.iter().filter(|(_, it)| it.paused || it.phase == Phase::Leaving);
+        let busy =
+            self.connections.iter().filter(|(_, it)| it.paused || it.phase == Phase::Leaving);
         let busy: Vec<_> = busy.map(|(index, _)| index).collect();
         let budget = &mut Budget::new(usize::MAX);
         // Requests first, so that nothing comes between the two halves of one.

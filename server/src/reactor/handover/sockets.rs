@@ -26,14 +26,27 @@ impl Standstill {
         let (mut port, mut connections, mut dials) = (None, Vec::new(), Vec::new());
         for Loan { reactor, .. } in &self.loans {
             let Some(lane) = reactor.lanes.find(job.charter.id) else { continue };
-            let Lane { job: _, listener, members, ready, streak: _, dials: its_dials, ending: _, in_rotation: _ } = &reactor.lanes[lane];
+            let Lane {
+                job: _,
+                listener,
+                members,
+                ready,
+                streak: _,
+                dials: its_dials,
+                ending: _,
+                in_rotation: _,
+            } = &reactor.lanes[lane];
             if let Some(Listener { socket, accepting: _, dealt_to: _ }) = listener {
                 port = Some(enclose(socket));
             }
             let idle = members.iter().filter(|&&index| !reactor.connections[index].queued);
             for &index in ready.iter().chain(idle) {
                 let connection = &reactor.connections[index];
-                connections.push(connection.save(enclose(&connection.socket), reactor.index, saver)?);
+                connections.push(connection.save(
+                    enclose(&connection.socket),
+                    reactor.index,
+                    saver,
+                )?);
             }
             let Dials { line, under_way: _, resting: _ } = its_dials;
             for Queued { dial: Dial { to, message }, since, _bytes } in line {
@@ -57,7 +70,9 @@ impl Standstill {
         let reactors = self.loans.len();
         for connection in connections {
             let socket = claim(connection.socket)?;
-            self.loans[connection.reactor % reactors].reactor.restore(job, connection, socket, loader)?;
+            self.loans[connection.reactor % reactors]
+                .reactor
+                .restore(job, connection, socket, loader)?;
         }
 
         let home = &mut self.loans[job.charter.home].reactor;
