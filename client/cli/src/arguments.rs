@@ -18,7 +18,8 @@ The token comes from MUSTER_TOKEN or from a file, never from the command line.
 Exit status:
   0 done            3 no such job      6 quota used up
   1 other failure   4 token refused    7 server unreachable or full
-  2 bad usage       5 conflict         `run` has its own: see `muster run --help`";
+  2 bad usage       5 conflict         8 `drain` timed out
+  `run` has its own: see `muster run --help`";
 
 const RUN_EXAMPLES: &str = "\
 Examples:
@@ -51,6 +52,12 @@ Examples:
 
 Mint one id for each communicator, and give it to all its ranks. Rank 0 of rocSHMEM and MSCCL++
 cannot use one as it is: see docs/protocols/bootstrap.md.";
+
+const DRAIN_EXAMPLES: &str = "\
+Examples:
+  muster drain && systemctl stop musterd
+  muster drain --timeout 10m             exits 8 if jobs remain; the server goes on draining
+  muster drain --undo";
 
 const UPGRADE_EXAMPLES: &str = "\
 Examples:
@@ -132,6 +139,9 @@ pub enum Command {
     /// Mint an NCCL, rocSHMEM or MSCCL++ unique id whose root is a job's port
     #[command(after_help = BOOTSTRAP_ID_EXAMPLES)]
     BootstrapId(Minting),
+    /// For the operator: stop new jobs on a server, and wait for those that it has
+    #[command(after_help = DRAIN_EXAMPLES)]
+    Drain(Draining),
     /// For the operator: move the server to the binary now on its disk, while jobs run
     #[command(after_help = UPGRADE_EXAMPLES)]
     Upgrade {
@@ -202,6 +212,18 @@ pub struct Minting {
     /// Print the id in both forms, with its address and magic
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Draining {
+    /// Stop waiting after this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Take new jobs again
+    #[arg(long, conflicts_with = "timeout")]
+    pub undo: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args, Default)]

@@ -12,6 +12,7 @@ pub enum Kind {
     Quota = 6,
     /// The only kind that the same request may overcome unaided.
     Unavailable = 7,
+    JobsRemain = 8,
     // As `env` and `timeout` number them, clear of the statuses that commands tend to use.
     Launcher = 125,
     CommandUnusable = 126,

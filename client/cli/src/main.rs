@@ -3,6 +3,7 @@
 mod api;
 mod arguments;
 mod bootstrap_id;
+mod drain;
 mod failure;
 mod reports;
 mod run;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         Command::BootstrapId(minting) => {
             api().and_then(|api| bootstrap_id::mint(&api, &minting)).and_then(print)
         }
+        Command::Drain(terms) => api().and_then(|api| drain::drain(&api, &terms)),
         Command::Upgrade { force, format } => {
             api().and_then(|api| upgrade::upgrade(&api, force, format)).and_then(print)
         }

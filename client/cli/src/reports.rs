@@ -80,7 +80,7 @@ fn findings(diagnosis: &Diagnosis) -> String {
     format!("{}\n{}", escape(&heading), table(lines))
 }
 
-fn listing(jobs: &[Job]) -> String {
+pub fn listing(jobs: &[Job]) -> String {
     let heading =
         ["NAME", "TENANT", "STATE", "ADDRESS", "RANKS", "CONNECTED", "WAITING", "KEYS", "CREATED"];
     let rows = jobs.iter().map(|job| {

@@ -39,7 +39,6 @@ pub fn handle(
     request: &Request<Bytes>,
     local: IpAddr,
 ) -> Result<Reply, Reply> {
-    let moved = || JobError::Unavailable("the server has just been upgraded; ask again".into());
     let (_pass, jobs) = (state.door.pass().ok_or_else(moved)?, &state.jobs);
     let query = Query::parse(request.uri().query().unwrap_or_default())?;
     let caller = &act_as(state, caller, query.tenant.as_deref())?;
@@ -92,6 +91,10 @@ pub fn handle(
         ),
         _ => Reply::error(StatusCode::NOT_FOUND, "there is no such path"),
     })
+}
+
+pub fn moved() -> JobError {
+    JobError::Unavailable("the server has just been upgraded; ask again".into())
 }
 
 impl Query {

@@ -31,6 +31,8 @@ pub fn render(out: &mut Exposition, state: &State, caller: Option<&Caller>) {
         .value(rows.iter().filter(|row| row.is_stuck).count());
     out.gauge("muster_free_ports", "Job ports that are neither leased nor resting")
         .value(state.jobs.free_ports());
+    out.gauge("muster_draining", "Whether the operator has stopped new jobs on this server")
+        .value(u8::from(state.jobs.is_draining()));
 
     let Some(caller) = caller else { return };
     rows.retain(|row| caller.sees(&row.summary.tenant));

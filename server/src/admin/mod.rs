@@ -4,6 +4,7 @@
 mod advertiser;
 mod api;
 mod door;
+mod drain;
 mod exposition;
 mod http;
 mod job_metrics;

@@ -7,7 +7,7 @@ use hyper::header::AUTHORIZATION;
 use hyper::{Method, Request, StatusCode};
 
 use super::reply::Reply;
-use super::{State, api, metrics, upgrade};
+use super::{State, api, drain, metrics, upgrade};
 use crate::jobs::Caller;
 
 /// How long a request can keep a thread.
@@ -23,7 +23,7 @@ pub fn cost(path: &str) -> Cost {
     let segments: Vec<_> = path.trim_end_matches('/').split('/').skip(1).collect();
     match segments[..] {
         ["healthz" | "readyz"] => Cost::None,
-        ["metrics"] | ["v1", "jobs"] | ["v1", "jobs", _, "why"] => Cost::Survey,
+        ["metrics"] | ["v1", "jobs" | "drain"] | ["v1", "jobs", _, "why"] => Cost::Survey,
         _ => Cost::Lookup,
     }
 }
@@ -40,10 +40,14 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
             };
             Ok(Reply::text(StatusCode::OK, metrics::render(state, caller.as_ref())))
         }
+        "/readyz" if reads && state.jobs.is_draining() => {
+            Ok(Reply::text(StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()))
+        }
         "/healthz" | "/readyz" if reads => Ok(health(state)),
         "/metrics" | "/healthz" | "/readyz" => {
             Err(Reply::error(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET"))
         }
+        "/v1/drain" => drain::handle(state, &authenticate(state, request)?, request, local),
         "/v1/upgrade" => upgrade::handle(state, &authenticate(state, request)?, request),
         path => match path.strip_prefix("/v1/") {
             Some(path) => api::handle(state, authenticate(state, request)?, path, request, local),
@@ -65,7 +69,7 @@ fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply
     })
 }
 
-/// The admin address opens only once every job's port is bound, so healthy means ready too.
+/// The admin address opens only once every job's port is bound, so there is no start-up to report.
 fn health(state: &State) -> Reply {
     match state.jobs.host.health().check() {
         Ok(()) => Reply::text(StatusCode::OK, "ok\n".into()),

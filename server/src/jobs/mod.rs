@@ -3,6 +3,7 @@
 
 pub(crate) mod communicators;
 mod diagnosis;
+mod drain;
 mod error;
 mod handover;
 mod history;

@@ -7,6 +7,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -49,6 +50,8 @@ pub struct Registry<H> {
     /// For jobs' ports and connections together.
     pub(super) descriptors: u64,
     pub(super) roll: Mutex<Roll>,
+    /// Outside the lock, which a health check must not wait for.
+    pub(super) is_draining: AtomicBool,
 }
 
 /// The registry while it is locked, and the jobs that have been struck off meanwhile.
@@ -70,7 +73,8 @@ impl<H: Host> Registry<H> {
             homes: vec![0; settings.reactors],
         };
         let tenants = Tenants::new(account.clone());
-        Self { host, account, tenants, settings, descriptors, roll: Mutex::new(roll) }
+        let (roll, is_draining) = (Mutex::new(roll), AtomicBool::new(false));
+        Self { host, account, tenants, settings, descriptors, roll, is_draining }
     }
 
     /// The settings that the server started with.
@@ -309,6 +313,7 @@ impl<H: Host> Registry<H> {
         tenant: Arc<Tenant>,
         request: &JobRequest,
     ) -> Result<Summary, JobError> {
+        self.check_drain(sitting.roll, &tenant, request)?;
         let options = settle_tls(&request.options, &tenant)?;
         let account = tenant.account.child(Scope::Job);
         // On the tenant and not the job, so that they return the moment that the job ends.

@@ -41,6 +41,8 @@ pub struct Snapshot {
     /// Each tenant's oldest first.
     pub history: Vec<EndedJob>,
     pub resting_ports: Vec<RestingPort>,
+    #[serde(default)]
+    pub is_draining: bool,
 }
 
 impl Snapshot {

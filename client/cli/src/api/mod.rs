@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 pub use address::Address;
-pub use model::{Diagnosis, HoldRequest, Job, JobList, JobRequest, Upgraded};
+pub use model::{Diagnosis, Drain, HoldRequest, Job, JobList, JobRequest, Upgraded};
 pub use retry::jittered;
 
 use crate::arguments::{self, ServerFlags};
@@ -142,6 +142,17 @@ impl Api {
 
     pub fn drop_hold(&self, job: &Job, hold: &HoldRequest) -> Result<Answer<Job>, Failure> {
         self.call(Method::DELETE, &self.hold_path(job, hold), None)
+    }
+
+    pub fn set_draining(&self, draining: bool) -> Result<Answer<Drain>, Failure> {
+        match draining {
+            true => self.call(Method::PUT, "/v1/drain", Some(json!({}))),
+            false => self.call(Method::DELETE, "/v1/drain", None),
+        }
+    }
+
+    pub fn drain(&self) -> Result<Answer<Drain>, Failure> {
+        self.call(Method::GET, "/v1/drain", None)
     }
 
     pub fn upgrade(&self, force: bool) -> Result<Answer<Upgraded>, Failure> {

@@ -111,6 +111,13 @@ impl From<&JobOptions> for JobRequest {
 }
 
 #[derive(Deserialize)]
+pub struct Drain {
+    pub draining: bool,
+    /// Those that stopping the server would break.
+    pub jobs: Vec<Job>,
+}
+
+#[derive(Deserialize)]
 pub struct Upgraded {
     pub from: Process,
     pub to: Process,

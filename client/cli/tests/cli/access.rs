@@ -34,6 +34,9 @@ fn a_token_reaches_its_own_tenant_and_the_operators_any() {
     by("b", "job list --tenant a").fails(4, "tenant");
     assert!(!by("nobody", "job list").fails(4, "token").contains("secret"));
     muster(&server, "job list").fails(4, "MUSTER_TOKEN");
+    by("a", "drain").fails(4, "operator");
+    by("a", "drain --undo").fails(4, "operator");
+    by("operator", "drain --undo").succeeds();
 
     let (_, warnings) = by("operator", "run --tenant b --job j true").exits(0);
     assert_eq!(warnings.lines().count(), 1, "only that nobody connected: {warnings}");

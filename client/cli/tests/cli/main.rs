@@ -3,6 +3,7 @@
 
 mod access;
 mod bootstrap_id;
+mod drain;
 mod launching;
 mod protocols;
 mod reports;

@@ -23,7 +23,7 @@ impl<H: Host> Registry<H> {
         admin: Descriptor,
         mut sockets: impl FnMut(&Job, &mut Saver) -> Result<Sockets, Unfit>,
     ) -> Result<Snapshot, Unfit> {
-        let Self { host, account: _, tenants, settings: _, descriptors: _, roll } = self;
+        let Self { host, account: _, tenants, settings: _, descriptors: _, roll, is_draining: _ } = self;
         let (clock, roll) = (Clock(host.now()), roll.lock());
         // A standing job that has fallen has no state, and the new process opens it afresh.
         let Roll { live, history, ports, draining: _, fallen: _, homes: _ } = &*roll;
@@ -49,6 +49,7 @@ impl<H: Host> Registry<H> {
             leases,
             history: history.save(),
             resting_ports: ports.save(clock),
+            is_draining: self.is_draining(),
         })
     }
 
@@ -58,7 +59,8 @@ impl<H: Host> Registry<H> {
         snapshot: Snapshot,
         mut sockets: impl FnMut(&Arc<Job>, Sockets, &mut Loader) -> Result<(), Unfit>,
     ) -> Result<(), Unfit> {
-        let Snapshot { admin: _, tenants, leases, history, resting_ports } = snapshot;
+        let Snapshot { admin: _, tenants, leases, history, resting_ports, is_draining } = snapshot;
+        self.set_draining(is_draining);
         let (clock, mut roll) = (Clock(self.host.now()), self.roll.lock());
         let mut leased_ports = Vec::new();
         for saved::Lease { job, is_standing, created_at, holds, store, sockets: its } in leases {

@@ -1,0 +1,47 @@
+//! Emptying a server: no new jobs, while those that it has run to their end.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::lease::{Kind, Lease};
+use super::roll::Roll;
+use super::{Host, JobError, JobRequest, Registry, Summary, Tenant};
+
+impl<H: Host> Registry<H> {
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(SeqCst)
+    }
+
+    pub fn set_draining(&self, draining: bool) {
+        if self.is_draining.swap(draining, SeqCst) != draining {
+            tracing::info!(target: "lifecycle", "{}", if draining { "draining" } else { "drain undone" });
+        }
+    }
+
+    /// The jobs that stopping the server would break.
+    pub fn in_use(&self) -> Vec<Summary> {
+        let is_in_use = |Lease { job, kind, holds, .. }: &&Lease| {
+            *kind == Kind::Leased
+                || holds.count() > 0
+                || job.idle_since().is_none()
+                || job.tracker().needed_until().is_some_and(|until| self.host.now() < until)
+        };
+        self.roll.lock().live.values().filter(is_in_use).map(Lease::summary).collect()
+    }
+
+    /// A launch that is under way may go on making jobs, as torchrun does for each round.
+    pub(super) fn check_drain(
+        &self,
+        roll: &Roll,
+        tenant: &Tenant,
+        request: &JobRequest,
+    ) -> Result<(), JobError> {
+        let holds_another = |hold: &str| {
+            let mut its = roll.live.values().filter(|lease| lease.job.tenant.name == tenant.name);
+            its.any(|lease| lease.holds.live.contains_key(hold))
+        };
+        if !self.is_draining() || request.hold.as_ref().is_some_and(|it| holds_another(&it.id)) {
+            return Ok(());
+        }
+        Err(JobError::Unavailable("the server is draining, and takes no new jobs".into()))
+    }
+}
