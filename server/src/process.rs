@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -76,12 +76,17 @@ fn serve(
     // Not fatal, since after a hand-over there is no other process to serve the jobs.
     let _watchdog = systemd::Watchdog::start(move || health.check())
         .inspect_err(|error| tracing::error!(%error, "cannot feed the watchdog"));
-    let mut was_told_to_stop = false;
+    let mut last_signal = None;
     for signal in &mut signals {
         if signal != SIGHUP {
             tracing::info!(target: "lifecycle", signal, "stopping");
             systemd::stopping();
-            was_told_to_stop = true;
+            last_signal = Some(signal);
+            break;
+        }
+        // A successor may have read its settings before they changed.
+        if upgrader.has_handed_over() {
+            last_signal = Some(signal);
             break;
         }
         systemd::reloading();
@@ -93,10 +98,10 @@ fn serve(
         systemd::ready();
     }
     if let Some(successor) = upgrader.close() {
-        // The signal was meant for the server, and that is the successor now.
-        was_told_to_stop |= signals.pending().any(|signal| signal != SIGHUP);
-        if let Some(pid) = Pid::from_raw(successor.cast_signed()).filter(|_| was_told_to_stop) {
-            kill_process(pid, Signal::TERM).ok();
+        // They were meant for the server, and that is the successor now.
+        let signals = last_signal.into_iter().chain(signals.pending());
+        for signal in signals.filter_map(Signal::from_named_raw) {
+            kill_process(successor, signal).ok();
         }
         server.finish_replies();
     }

@@ -40,7 +40,7 @@ impl Reply {
         Self::error_with_code(status, code, message)
     }
 
-    fn error_with_code(status: StatusCode, code: &str, message: impl Display) -> Self {
+    pub fn error_with_code(status: StatusCode, code: &str, message: impl Display) -> Self {
         let error =
             serde_json::json!({ "error": { "code": code, "message": message.to_string() } });
         Self::json(status, &error)

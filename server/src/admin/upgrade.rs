@@ -42,17 +42,18 @@ pub fn handle(state: &State, caller: &Caller, request: &Request<Bytes>) -> Resul
 
     let mut shut = None;
     let shut_admin = || shut = Some(state.door.shut());
-    match upgrader.upgrade(&state.jobs, listener.as_fd(), force, shut_admin) {
-        Ok(upgraded) => {
-            shut.into_iter().for_each(Shut::for_good);
-            Ok(Reply::json(StatusCode::OK, &upgraded))
-        }
-        Err(error) => {
-            tracing::error!(target: "lifecycle", %error, "not upgraded");
-            Err(match error {
-                UpgradeError::Refused(_) => Reply::error(StatusCode::CONFLICT, error),
-                UpgradeError::Failed(_) => Reply::error(StatusCode::INTERNAL_SERVER_ERROR, error),
-            })
-        }
+    let outcome = upgrader.upgrade(&state.jobs, listener.as_fd(), force, shut_admin);
+    if let Ok(_) | Err(UpgradeError::Unconfirmed(_)) = outcome {
+        shut.into_iter().for_each(Shut::for_good);
     }
+    let upgraded = outcome.map_err(|error| {
+        tracing::error!(target: "lifecycle", %error, "not upgraded");
+        let failed = |code| Reply::error_with_code(StatusCode::INTERNAL_SERVER_ERROR, code, &error);
+        match error {
+            UpgradeError::Refused(_) => Reply::error(StatusCode::CONFLICT, &error),
+            UpgradeError::Failed(_) => failed("upgrade_failed"),
+            UpgradeError::Unconfirmed(_) => failed("upgrade_unconfirmed"),
+        }
+    })?;
+    Ok(Reply::json(StatusCode::OK, &upgraded))
 }

@@ -25,7 +25,7 @@ impl Session {
         Ok(match &self.0 {
             State::Doorstep(Doorstep { arrived, seen }) => saved::Session::Doorstep {
                 arrived: arrived.map(|at| clock.save(at)),
-                seen: seen.map(|(bytes, at)| (bytes, clock.save(at))),
+                seen: seen.map(|(bytes, at)| saved::Glimpse { bytes, since: clock.save(at) }),
             },
             State::PyTorch(session) => saved::Session::Pytorch(session.save(saver)?),
             State::OldPyTorch(session) => session.save(saver)?,
@@ -39,9 +39,9 @@ impl Session {
                 }
                 XgBoost::Done => saved::XgBoost::Done,
             }),
-            State::Bootstrap => saved::Session::Bootstrap,
+            State::Bootstrap => saved::Session::Bootstrap {},
             State::Relay(session) => saved::Session::Relay(session.save(saver)?),
-            State::Gone => saved::Session::Gone,
+            State::Gone => saved::Session::Gone {},
         })
     }
 
@@ -56,7 +56,7 @@ impl Session {
         Ok(Self(match from {
             saved::Session::Doorstep { arrived, seen } => State::Doorstep(Doorstep {
                 arrived: arrived.map(|at| clock.load(at)),
-                seen: seen.map(|(bytes, at)| (bytes, clock.load(at))),
+                seen: seen.map(|saved::Glimpse { bytes, since }| (bytes, clock.load(since))),
             }),
             saved::Session::Pytorch(session) => {
                 State::PyTorch(PyTorch::restore(session, Numbering::Current, address, loader)?)
@@ -89,11 +89,11 @@ impl Session {
                 }
                 saved::XgBoost::Done => XgBoost::Done,
             }),
-            saved::Session::Bootstrap => State::Bootstrap,
+            saved::Session::Bootstrap {} => State::Bootstrap,
             saved::Session::Relay(session) => {
                 State::Relay(Box::new(Relay::restore(session, job, address, loader)?))
             }
-            saved::Session::Gone => State::Gone,
+            saved::Session::Gone {} => State::Gone,
         }))
     }
 }

@@ -22,7 +22,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The old process's last word: the sockets are the new one's now.
 pub const COMMIT: [u8; 1] = *b"C";
 
-/// What the new process says, each as a line of JSON.
+/// What the new process says, each as a line of JSON. The old one passes over a word or a field
+/// that it is not waiting for, so a later release can add some.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Word {

@@ -7,9 +7,10 @@
 mod channel;
 mod predecessor;
 mod successor;
+mod supervisor;
 mod upgrader;
 
-pub use predecessor::{Inheritance, Predecessor};
+pub use predecessor::Predecessor;
 pub use upgrader::{UpgradeError, Upgrader};
 
 /// Tells a new process that its standard input leads to the old one.

@@ -29,7 +29,7 @@ impl Predecessor {
 
     /// Every job is paused from here on, so whatever can be done first should have been.
     pub fn inherit(&self, jobs: &Registry<Pool>) -> io::Result<Inheritance> {
-        let mut reactors = jobs.host.stand_still().map_err(io::Error::other)?;
+        let mut reactors = jobs.host.stand_still()?;
         reactors.own_sockets(false);
         self.say(&Word::Ready { version: VERSION.into(), formats: FORMATS_READ.into() })?;
 
@@ -39,6 +39,7 @@ impl Predecessor {
             descriptors.get_mut(place).and_then(Option::take).ok_or(Unfit("a socket is missing"))
         };
         let admin = claim(snapshot.admin).map_err(io::Error::other)?.into();
+        reactors.inherit_arrivals(claim(snapshot.arrivals).map_err(io::Error::other)?);
         jobs.restore(snapshot, |job, from, loader| reactors.restore(job, from, loader, &mut claim))
             .map_err(io::Error::other)?;
         Ok(Inheritance { admin, reactors })

@@ -6,6 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
+use serde_json::Map;
+
 use super::VARIABLE;
 use super::channel::{COMMIT, Word, send_state};
 use crate::snapshot::{FORMAT, Snapshot};
@@ -13,7 +16,7 @@ use crate::snapshot::{FORMAT, Snapshot};
 /// For it to load its settings and start its reactors. Jobs are served meanwhile.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each sign of progress while jobs are paused.
-const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Restoring a state may take this many times as long as sending it did, besides the above.
 const RESTORING_FACTOR: u32 = 4;
 /// For a process that has hung up to exit, so that its status can be reported.
@@ -40,15 +43,20 @@ impl Successor {
         drop(command);
 
         let mut successor = Self { child, channel: BufReader::new(ours), is_committed: false };
-        match successor.hear(START_TIMEOUT)? {
-            Word::Ready { version, formats } if formats.contains(&FORMAT) => {
-                Ok((successor, version))
-            }
-            Word::Ready { formats, .. } => Err(format!(
+        let (version, formats) = successor.hear(START_TIMEOUT, |word| match word {
+            Word::Ready { version, formats } => Some((version, formats)),
+            _ => None,
+        })?;
+        if !formats.contains(&FORMAT) {
+            return Err(format!(
                 "reads the hand-over formats {formats:?}, and this release writes {FORMAT}"
-            )),
-            _ => Err("spoke out of turn".into()),
+            ));
         }
+        Ok((successor, version))
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
     }
 
     pub fn id(&self) -> u32 {
@@ -67,10 +75,10 @@ impl Successor {
             Err(error) if !has_hung_up(&error) => return Err(self.explain(&error)),
             _ => {}
         }
-        match self.hear(STALL_TIMEOUT + began.elapsed() * RESTORING_FACTOR)? {
-            Word::Accepted { notes } => Ok(notes),
-            _ => Err("spoke out of turn".into()),
-        }
+        self.hear(STALL_TIMEOUT + began.elapsed() * RESTORING_FACTOR, |word| match word {
+            Word::Accepted { notes } => Some(notes),
+            _ => None,
+        })
     }
 
     /// One byte either arrives or does not, so after an error the sockets are still ours.
@@ -81,20 +89,38 @@ impl Successor {
     }
 
     pub fn await_service(&mut self) -> Result<(), String> {
-        self.hear(START_TIMEOUT).map(drop)
+        self.hear(START_TIMEOUT, |word| matches!(word, Word::Serving {}).then_some(()))
     }
 
-    fn hear(&mut self, timeout: Duration) -> Result<Word, String> {
-        let mut line = String::new();
-        let read = self.channel.get_ref().set_read_timeout(Some(timeout));
-        match read.and_then(|()| self.channel.by_ref().take(WORD_BYTES_MAX).read_line(&mut line)) {
-            Ok(0) => Err(self.explain(&ErrorKind::BrokenPipe.into())),
-            Err(error) => Err(self.explain(&error)),
-            Ok(_) => match serde_json::from_str(&line) {
-                Ok(Word::Failed { cause }) => Err(format!("failed: {cause}")),
-                Ok(word) => Ok(word),
-                Err(error) => Err(format!("does not answer as musterd does: {error}")),
-            },
+    /// Reads words until one is `awaited`, or says that it has failed.
+    fn hear<T>(
+        &mut self,
+        timeout: Duration,
+        awaited: impl Fn(Word) -> Option<T>,
+    ) -> Result<T, String> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let line = self.read_line(deadline).map_err(|error| self.explain(&error))?;
+            let word: Map<_, _> = serde_json::from_slice(&line)
+                .map_err(|error| format!("does not answer as musterd does: {error}"))?;
+            match serde_json::from_value(word.into()) {
+                Ok(Word::Failed { cause }) => return Err(format!("failed: {cause}")),
+                word => {
+                    if let Some(heard) = word.ok().and_then(&awaited) {
+                        return Ok(heard);
+                    }
+                }
+            }
+        }
+    }
+
+    fn read_line(&mut self, deadline: Instant) -> io::Result<Vec<u8>> {
+        let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+        self.channel.get_ref().set_read_timeout(Some(left.ok_or(ErrorKind::WouldBlock)?))?;
+        let mut line = Vec::new();
+        match self.channel.by_ref().take(WORD_BYTES_MAX).read_until(b'\n', &mut line)? {
+            0 => Err(ErrorKind::BrokenPipe.into()),
+            _ => Ok(line),
         }
     }
 

@@ -1,19 +1,21 @@
 //! An upgrade from start to end, in the old process.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustix::process::Pid;
 use serde::Serialize;
 
-use super::VERSION;
 use super::successor::Successor;
+use super::{VERSION, supervisor};
 use crate::jobs::Registry;
 use crate::reactor::Pool;
-use crate::snapshot::Unfit;
+
 use crate::systemd;
 
 /// Jobs named in a refusal. The rest are counted.
@@ -25,12 +27,13 @@ pub enum UpgradeError {
     Refused(String),
     #[error("{0}. The old process carries on, and has lost nothing")]
     Failed(String),
+    /// After the commit, when there is no way back.
+    #[error("{0}, after it had been given every job. The old process is exiting")]
+    Unconfirmed(String),
 }
 
-impl From<Unfit> for UpgradeError {
-    fn from(unfit: Unfit) -> Self {
-        Self::Failed(format!("the state cannot be saved now, as {unfit}"))
-    }
+fn cannot_save(cause: impl Display) -> UpgradeError {
+    UpgradeError::Failed(format!("the state cannot be saved now, as {cause}"))
 }
 
 /// As the API shows it. `docs/upgrading.md` describes the fields.
@@ -60,7 +63,7 @@ struct Dropped {
 
 enum Stage {
     Serving,
-    HandedTo(u32),
+    HandedTo(Pid),
     Stopping,
 }
 
@@ -96,18 +99,14 @@ impl Upgrader {
         force: bool,
         shut_admin: impl FnOnce(),
     ) -> Result<Upgraded, UpgradeError> {
-        if std::process::id() == 1 {
-            return Err(UpgradeError::Refused(
-                "musterd is PID 1, so its container would end with it; start a new container, \
-                 and stop this one once its jobs have finished"
-                    .into(),
-            ));
+        if let Some(objection) = supervisor::objection() {
+            return Err(UpgradeError::Refused(objection));
         }
         let stage = self.stage.try_lock().filter(|stage| matches!(**stage, Stage::Serving));
         let busy = || UpgradeError::Refused("the server is upgrading or stopping already".into());
         let mut stage = stage.ok_or_else(busy)?;
-        let blame =
-            |what| UpgradeError::Failed(format!("the new {} {what}", self.program.display()));
+        let subject = |what| format!("the new {} {what}", self.program.display());
+        let blame = |what| UpgradeError::Failed(subject(what));
 
         let mut command = Command::new(&self.program);
         command.args(&self.arguments);
@@ -115,27 +114,27 @@ impl Upgrader {
         shut_admin();
 
         let paused = Instant::now();
-        let mut reactors = jobs.host.stand_still()?;
+        let mut reactors = jobs.host.stand_still().map_err(cannot_save)?;
         let dropped: Vec<_> = (reactors.encrypted().into_iter())
             .map(|((tenant, job), connections)| Dropped { tenant, job, connections })
             .collect();
         if !force && !dropped.is_empty() {
             return Err(refuse_to_drop(&dropped));
         }
-        let mut descriptors = vec![admin];
-        let snapshot = jobs.save(0, |job, saver| reactors.save(job, saver, &mut descriptors))?;
-        let mut notes = successor.offer(&descriptors, &snapshot).map_err(blame)?;
+        let mut descriptors = vec![admin, reactors.arrivals()];
+        let snapshot = jobs.save(0, 1, |job, saver| reactors.save(job, saver, &mut descriptors));
+        let snapshot = snapshot.map_err(cannot_save)?;
+        let notes = successor.offer(&descriptors, &snapshot).map_err(blame)?;
 
         successor.commit().map_err(blame)?;
         reactors.own_sockets(false);
-        *stage = Stage::HandedTo(successor.id());
+        *stage = Stage::HandedTo(successor.pid());
         systemd::main_process_is(successor.id());
-        if let Err(what) = successor.await_service() {
-            notes.push(format!("the new process has every socket, but then it {what}"));
-        }
+        let confirmed = successor.await_service();
         let pause_seconds = paused.elapsed().as_secs_f64();
         drop(reactors);
         (self.on_handover)();
+        confirmed.map_err(|what| UpgradeError::Unconfirmed(subject(what)))?;
 
         let sent: usize = snapshot.leases.iter().map(|it| it.sockets.connections.len()).sum();
         let connections = sent - dropped.iter().map(|it| it.connections).sum::<usize>();
@@ -153,8 +152,13 @@ impl Upgrader {
         })
     }
 
+    /// Waits for any upgrade under way.
+    pub fn has_handed_over(&self) -> bool {
+        matches!(*self.stage.lock(), Stage::HandedTo(_))
+    }
+
     /// Waits for any upgrade under way and allows no more. Returns the process that has taken over.
-    pub fn close(&self) -> Option<u32> {
+    pub fn close(&self) -> Option<Pid> {
         match std::mem::replace(&mut *self.stage.lock(), Stage::Stopping) {
             Stage::HandedTo(pid) => Some(pid),
             Stage::Serving | Stage::Stopping => None,

@@ -20,10 +20,10 @@ use super::request::{HoldRequest, JobRequest, check_name};
 use super::roll::{Place, Roll, Target};
 use super::{Caller, Charter, Diagnosis, Job, JobError, JobId, Tenant, Tenants};
 use crate::settings::{JobOptions, Settings};
-use crate::store::{Account, Charge, Resource, Scope};
+use crate::store::{Account, Charge, OverQuota, Resource, Scope};
 
 /// What an empty job takes: its shards, its incidents and its place in the tables.
-pub(super) const JOB_BYTES: usize = 8 << 10;
+const JOB_BYTES: usize = 8 << 10;
 /// In choosing a home, a job weighs as much as this many connections: its ranks are on their way.
 const JOB_WEIGHT: usize = 16;
 
@@ -316,13 +316,7 @@ impl<H: Host> Registry<H> {
         self.check_drain(sitting.roll, &tenant, request)?;
         let options = settle_tls(&request.options, &tenant)?;
         let account = tenant.account.child(Scope::Job);
-        // On the tenant and not the job, so that they return the moment that the job ends.
-        let charges = vec![
-            tenant.account.charge(Resource::Jobs, 1)?,
-            tenant
-                .account
-                .charge(Resource::Bytes, JOB_BYTES + size_of_val(&options.networks[..]))?,
-        ];
+        let charges = charge_for_lease(&tenant, &options)?;
         let mut holds = Holds::new(&account)?;
         if let Some(hold) = &request.hold {
             holds.take(hold, sitting.now)?;
@@ -407,6 +401,18 @@ impl Sitting<'_> {
     fn lease(&mut self, place: &Place) -> &mut Lease {
         self.roll.live.get_mut(place).expect("found under this same lock")
     }
+}
+
+/// On the tenant and not the job, so that they return the moment that the job ends.
+pub(super) fn charge_for_lease(
+    tenant: &Tenant,
+    options: &JobOptions,
+) -> Result<Vec<Charge>, OverQuota> {
+    let bytes = JOB_BYTES + size_of_val(&options.networks[..]);
+    Ok(vec![
+        tenant.account.charge(Resource::Jobs, 1)?,
+        tenant.account.charge(Resource::Bytes, bytes)?,
+    ])
 }
 
 /// Whether `hold` belongs to a later launch than the job's, which must not see its keys.

@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Stats;
-use super::handover::Loan;
+use super::handover::Borrower;
 use super::health::Pulse;
 use super::mailbox::Mailbox;
 use crate::jobs::{Job, JobId};
@@ -39,7 +39,7 @@ pub enum Message {
         resume: Receiver<()>,
     },
     /// Stop every operation, and send the reactor's state there until it is given back.
-    Lend(Sender<Loan>),
+    Lend(Borrower),
     Stop,
     #[cfg(feature = "sabotage")]
     Panic,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::handle::Message;
-use super::handover::Loan;
+use super::handover::Borrower;
 use super::lane::{Accepting, Listener};
 use super::token::Token;
 use super::{Reactor, Stats};
@@ -16,7 +16,7 @@ use crate::store::Address;
 /// Mail that the loop itself must act on.
 pub enum Order {
     Pause { quiet: Sender<()>, resume: Receiver<()> },
-    Lend(Sender<Loan>),
+    Lend(Borrower),
     Stop,
 }
 

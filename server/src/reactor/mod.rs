@@ -114,18 +114,16 @@ impl Reactor {
             driver.poll(self.time_to_sleep(), self)?;
             self.sound_alarms();
             for order in self.read_mail() {
-                self.quiesce(driver)?;
-                let (quiet, resume) = match order {
-                    Order::Pause { quiet, resume } => (quiet, resume),
-                    Order::Lend(borrower) => {
-                        self.lend(driver, &borrower);
-                        continue;
+                match order {
+                    Order::Pause { quiet, resume } => {
+                        self.quiesce(driver)?;
+                        quiet.send(()).ok();
+                        drop(quiet);
+                        resume.recv().ok();
                     }
-                    Order::Stop => return Ok(()),
-                };
-                quiet.send(()).ok();
-                drop(quiet);
-                resume.recv().ok();
+                    Order::Lend(borrower) => self.lend(driver, borrower)?,
+                    Order::Stop => return self.quiesce(driver),
+                }
             }
             self.take_turn(driver);
             self.post_mail();

@@ -1,6 +1,8 @@
 //! Times in a snapshot count from the moment that it was taken.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
 
 /// Nanoseconds after the snapshot, so negative for the past.
 pub type Moment = i64;
@@ -19,5 +21,21 @@ impl Clock {
     pub fn load(self, moment: Moment) -> Instant {
         let span = Duration::from_nanos(moment.unsigned_abs());
         if moment < 0 { self.0.checked_sub(span).unwrap_or(self.0) } else { self.0 + span }
+    }
+}
+
+/// Nanoseconds since 1970, for times that are only ever shown.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct WallTime(u64);
+
+impl From<SystemTime> for WallTime {
+    fn from(at: SystemTime) -> Self {
+        Self(at.duration_since(UNIX_EPOCH).map_or(0, |span| span.as_nanos() as u64))
+    }
+}
+
+impl From<WallTime> for SystemTime {
+    fn from(WallTime(nanoseconds): WallTime) -> Self {
+        UNIX_EPOCH + Duration::from_nanos(nanoseconds)
     }
 }

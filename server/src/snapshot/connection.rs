@@ -18,6 +18,8 @@ pub struct Sockets {
 pub struct Connection {
     pub socket: Descriptor,
     pub reactor: usize,
+    /// Present if [`super::Snapshot::arrivals`] watches it.
+    pub arrival_tag: Option<u64>,
     pub peer: SocketAddr,
     pub session: Session,
     pub phase: Phase,

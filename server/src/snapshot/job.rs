@@ -1,11 +1,10 @@
 //! Tenants, jobs, and what a job keeps besides keys and sockets.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Moment, Sockets, Store};
+use super::{Bytes, Incidents, Moment, Sockets, Store, WallTime};
 use crate::settings::JobOptions;
 
 /// The quota holds only if the new settings do not name the tenant.
@@ -22,7 +21,7 @@ pub struct Tenant {
 pub struct Lease {
     pub job: Job,
     pub is_standing: bool,
-    pub created_at: SystemTime,
+    pub created_at: WallTime,
     pub holds: Holds,
     pub store: Store,
     pub sockets: Sockets,
@@ -34,7 +33,8 @@ pub struct Job {
     pub name: String,
     pub tenant: String,
     pub address: SocketAddr,
-    /// As the job API spells them, which is fixed too.
+    /// As the job API spells them, which is fixed too. An option may be what keeps strangers out,
+    /// so here alone a name that the reader does not know is an error.
     pub options: JobOptions,
     pub home: usize,
     pub credential: String,
@@ -60,10 +60,21 @@ pub struct Presence {
 
 #[derive(Serialize, Deserialize)]
 pub struct Holds {
-    /// Each hold's name, and when it lapses.
-    pub live: Vec<(String, Moment)>,
-    pub ranks: Vec<(u32, String)>,
+    pub live: Vec<Hold>,
+    pub ranks: Vec<TakenRank>,
     pub last: Option<LastHold>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Hold {
+    pub id: String,
+    pub lapses: Moment,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TakenRank {
+    pub rank: u32,
+    pub hold: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,8 +100,8 @@ pub struct EndedJob {
     pub host: String,
     pub port: u16,
     pub options: JobOptions,
-    pub created_at: SystemTime,
-    pub ended_at: Option<SystemTime>,
+    pub created_at: WallTime,
+    pub ended_at: Option<WallTime>,
     pub end_reason: Option<String>,
     pub connections: u64,
     pub clients_seen: u64,
@@ -122,11 +133,24 @@ pub struct CheckedIn {
 #[derive(Serialize, Deserialize)]
 pub struct Tracker {
     pub tickets_issued: u64,
-    /// A ticket, its worker, and when that came.
-    pub waiting: Vec<(u64, Worker, Moment)>,
-    /// A ticket, and its successor's rank and address.
-    pub answers: Vec<(u64, u32, SocketAddr)>,
+    pub waiting: Vec<WaitingWorker>,
+    pub answers: Vec<Answer>,
     pub run: Option<Run>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WaitingWorker {
+    pub ticket: u64,
+    pub worker: Worker,
+    pub since: Moment,
+}
+
+/// The next worker in the ring, for one that has yet to be told.
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub ticket: u64,
+    pub rank: u32,
+    pub listener: SocketAddr,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -160,45 +184,4 @@ pub struct Seat {
     pub connections: u32,
     pub left: Option<Moment>,
     pub was_cut_off: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Incidents {
-    pub partings: Log<(IpAddr, Parting), ()>,
-    pub given_up: Log<Bytes, GivenUp>,
-    pub failed_dials: Log<IpAddr, ()>,
-    pub worker_errors: Log<(IpAddr, i64), String>,
-    pub dropped: Log<String, String>,
-    /// By host, and reason as the metrics label it.
-    pub refusals: Log<(IpAddr, String), String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Log<Subject, Detail> {
-    pub incidents: Vec<Incident<Subject, Detail>>,
-    pub unlisted: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Incident<Subject, Detail> {
-    pub subject: Subject,
-    pub detail: Detail,
-    pub count: u64,
-    pub first: Moment,
-    pub last: Moment,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Parting {
-    Closed,
-    Reset,
-    Unreachable,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct GivenUp {
-    pub waited: Duration,
-    pub timed_out: bool,
-    pub is_barrier: bool,
 }

@@ -6,6 +6,7 @@
 
 mod clock;
 mod connection;
+mod incidents;
 mod job;
 mod session;
 mod store;
@@ -15,8 +16,9 @@ use std::io::{self, Read, Write};
 pub use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use clock::{Clock, Moment};
+pub use clock::{Clock, Moment, WallTime};
 pub use connection::*;
+pub use incidents::*;
 pub use job::*;
 pub use session::*;
 pub use store::*;
@@ -36,6 +38,9 @@ pub struct Unfit(pub &'static str);
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     pub admin: Descriptor,
+    /// An epoll instance that lists, in order, the connections on which bytes have arrived since
+    /// reading stopped. Each event carries a [`Connection::arrival_tag`].
+    pub arrivals: Descriptor,
     pub tenants: Vec<Tenant>,
     pub leases: Vec<Lease>,
     /// Each tenant's oldest first.

@@ -7,15 +7,29 @@ use super::{KeyIndex, Moment, Wait};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Session {
-    Doorstep { arrived: Option<Moment>, seen: Option<(usize, Moment)> },
+    Doorstep { arrived: Option<Moment>, seen: Option<Glimpse> },
     Pytorch(PyTorch),
     OldPytorch { session: PyTorch, numbering: PyTorchNumbering, doubt: Option<Doubt> },
     Paddle(Paddle),
     TorchNpu(TorchNpu),
     Xgboost(XgBoost),
-    Bootstrap,
+    Bootstrap {},
     Relay(Relay),
-    Gone,
+    Gone {},
+}
+
+/// First bytes that are ambiguous: how many there are, and since when.
+#[derive(Serialize, Deserialize)]
+pub struct Glimpse {
+    pub bytes: usize,
+    pub since: Moment,
+}
+
+/// A key of the wait that was cancelled last, and when that wait began.
+#[derive(Serialize, Deserialize)]
+pub struct Retry {
+    pub key: KeyIndex,
+    pub since: Moment,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -23,7 +37,7 @@ pub struct PyTorch {
     pub validated: bool,
     pub has_store: bool,
     pub parked: Option<Wait>,
-    pub cancelled: Option<(KeyIndex, Moment)>,
+    pub cancelled: Option<Retry>,
     pub woken_by: Option<KeyIndex>,
 }
 
@@ -108,7 +122,7 @@ pub struct Relay {
     pub joined: usize,
     pub has_store: bool,
     pub groups: Vec<WaitGroup>,
-    pub cancelled: Option<(KeyIndex, Moment)>,
+    pub cancelled: Option<Retry>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use super::entry::{Barrier, Entry, Traffic};
 use super::queue::ITEM_BYTES;
 use super::waiter::{WaitList, Waiter};
 use super::{Address, Key, OverQuota, Resource, Store, StoreError, Value, Wait};
-use crate::snapshot::{self as saved, Bytes, Clock, Moment, Unfit};
+use crate::snapshot::{self as saved, Bytes, Clock, Unfit};
 
 /// No limit is in force until everything has been restored, so this is never seen.
 impl From<OverQuota> for Unfit {
@@ -66,9 +66,9 @@ impl Saver {
         })
     }
 
-    /// A key of a cancelled wait, and when that wait began.
-    pub fn retry(&mut self, retry: &Option<(Key, Instant)>) -> Option<(saved::KeyIndex, Moment)> {
-        retry.as_ref().map(|(key, since)| (self.key(key), self.clock.save(*since)))
+    pub fn retry(&mut self, retry: &Option<(Key, Instant)>) -> Option<saved::Retry> {
+        let (key, since) = retry.as_ref()?;
+        Some(saved::Retry { key: self.key(key), since: self.clock.save(*since) })
     }
 
     pub fn wait(&mut self, wait: &Wait) -> saved::Wait {
@@ -147,11 +147,8 @@ impl Loader {
         self.awaited.get(index).cloned().ok_or(Unfit("an awaited key is missing"))
     }
 
-    pub fn retry(
-        &self,
-        retry: Option<(saved::KeyIndex, Moment)>,
-    ) -> Result<Option<(Key, Instant)>, Unfit> {
-        retry.map(|(key, since)| Ok((self.key(key)?, self.clock.load(since)))).transpose()
+    pub fn retry(&self, retry: Option<saved::Retry>) -> Result<Option<(Key, Instant)>, Unfit> {
+        retry.map(|it| Ok((self.key(it.key)?, self.clock.load(it.since)))).transpose()
     }
 
     pub fn wait(&mut self, from: saved::Wait, address: Address) -> Result<Wait, Unfit> {

@@ -1,5 +1,7 @@
 //! A job's memory of what went wrong.
 
+use std::time::Duration;
+
 use crate::jobs::incidents::{Incident, Incidents, Log};
 use crate::jobs::{GivenUp, Parting, Reason};
 use crate::snapshot::{self as saved, Bytes, Clock};
@@ -9,15 +11,25 @@ impl Incidents {
         let Self { partings, given_up, failed_dials, worker_errors, dropped, refusals } =
             self.clone();
         saved::Incidents {
-            partings: partings.save(clock, |(host, how), ()| ((host, how.into()), ())),
+            partings: partings
+                .save(clock, |(host, how), ()| saved::Parted { host, how: how.into() }),
             given_up: given_up.save(clock, |key, GivenUp { waited, timed_out, is_barrier }| {
-                (Bytes::copy_from_slice(&key), saved::GivenUp { waited, timed_out, is_barrier })
+                let (key, waited_nanoseconds) =
+                    (Bytes::copy_from_slice(&key), waited.as_nanos() as u64);
+                saved::GivenUp { key, waited_nanoseconds, timed_out, is_barrier }
             }),
-            failed_dials: failed_dials.save(clock, |host, ()| (host, ())),
-            worker_errors: worker_errors.save(clock, |worker, text| (worker, text)),
-            dropped: dropped.save(clock, |what, state| (what, state)),
-            refusals: refusals
-                .save(clock, |(host, why), cause| ((host, why.label().into()), cause)),
+            failed_dials: failed_dials.save(clock, |host, ()| saved::FailedDial { host }),
+            worker_errors: worker_errors.save(clock, |(host, rank), message| saved::WorkerError {
+                host,
+                rank,
+                message,
+            }),
+            dropped: dropped.save(clock, |name, state| saved::DroppedGathering { name, state }),
+            refusals: refusals.save(clock, |(host, reason), cause| saved::Refused {
+                host,
+                reason: reason.label().into(),
+                cause,
+            }),
         }
     }
 
@@ -29,53 +41,49 @@ impl Incidents {
             Reason::ALL.iter().copied().find(|it| it.label() == label).unwrap_or(Reason::Malformed)
         };
         Self {
-            partings: Log::restore(partings, clock, |(host, how), ()| ((host, how.into()), ())),
-            given_up: Log::restore(given_up, clock, |key, detail| {
-                let saved::GivenUp { waited, timed_out, is_barrier } = detail;
+            partings: Log::restore(partings, clock, |it| ((it.host, it.how.into()), ())),
+            given_up: Log::restore(given_up, clock, |event| {
+                let saved::GivenUp { key, waited_nanoseconds, timed_out, is_barrier } = event;
+                let waited = Duration::from_nanos(waited_nanoseconds);
                 (key[..].into(), GivenUp { waited, timed_out, is_barrier })
             }),
-            failed_dials: Log::restore(failed_dials, clock, |host, ()| (host, ())),
-            worker_errors: Log::restore(worker_errors, clock, |worker, text| (worker, text)),
-            dropped: Log::restore(dropped, clock, |what, state| (what, state)),
-            refusals: Log::restore(refusals, clock, |(host, why), cause| {
-                ((host, reason(why)), cause)
+            failed_dials: Log::restore(failed_dials, clock, |it| (it.host, ())),
+            worker_errors: Log::restore(worker_errors, clock, |it| {
+                ((it.host, it.rank), it.message)
             }),
+            dropped: Log::restore(dropped, clock, |it| (it.name, it.state)),
+            refusals: Log::restore(refusals, clock, |it| ((it.host, reason(it.reason)), it.cause)),
         }
     }
 }
 
 impl<Subject, Detail> Log<Subject, Detail> {
-    fn save<S, D>(
+    fn save<Event>(
         self,
         clock: Clock,
-        convert: impl Fn(Subject, Detail) -> (S, D),
-    ) -> saved::Log<S, D> {
+        event: impl Fn(Subject, Detail) -> Event,
+    ) -> saved::Log<Event> {
         let Self { incidents, unlisted } = self;
-        let incidents =
-            incidents.into_iter().map(|Incident { subject, detail, count, first, last }| {
-                let (subject, detail) = convert(subject, detail);
-                saved::Incident {
-                    subject,
-                    detail,
-                    count,
-                    first: clock.save(first),
-                    last: clock.save(last),
-                }
-            });
-        saved::Log { incidents: incidents.collect(), unlisted }
+        let save = |Incident { subject, detail, count, first, last }| {
+            let (first, last) = (clock.save(first), clock.save(last));
+            saved::Incident { event: event(subject, detail), count, first, last }
+        };
+        saved::Log { incidents: incidents.into_iter().map(save).collect(), unlisted }
     }
 
-    fn restore<S, D>(
-        from: saved::Log<S, D>,
+    fn restore<Event>(
+        from: saved::Log<Event>,
         clock: Clock,
-        convert: impl Fn(S, D) -> (Subject, Detail),
+        split: impl Fn(Event) -> (Subject, Detail),
     ) -> Self {
-        let incidents = from.incidents.into_iter().map(|incident| {
-            let (subject, detail) = convert(incident.subject, incident.detail);
-            let (first, last) = (clock.load(incident.first), clock.load(incident.last));
-            Incident { subject, detail, count: incident.count, first, last }
-        });
-        Self { incidents: incidents.collect(), unlisted: from.unlisted }
+        let restore = |saved::Incident { event, count, first, last }| {
+            let (subject, detail) = split(event);
+            Incident { subject, detail, count, first: clock.load(first), last: clock.load(last) }
+        };
+        Self {
+            incidents: from.incidents.into_iter().map(restore).collect(),
+            unlisted: from.unlisted,
+        }
     }
 }
 

@@ -97,12 +97,18 @@ impl Tracker {
         saved::Tracker {
             tickets_issued: *tickets_issued,
             waiting: (waiting.iter())
-                .map(|(ticket, Waiting { member, wake: _, since, _wait })| {
-                    (ticket.0, member.save(), clock.save(*since))
+                .map(|(ticket, Waiting { member, wake: _, since, _wait })| saved::WaitingWorker {
+                    ticket: ticket.0,
+                    worker: member.save(),
+                    since: clock.save(*since),
                 })
                 .collect(),
             answers: (answers.iter())
-                .map(|(ticket, &Successor { rank, listener })| (ticket.0, rank, listener))
+                .map(|(ticket, &Successor { rank, listener })| saved::Answer {
+                    ticket: ticket.0,
+                    rank,
+                    listener,
+                })
                 .collect(),
             run: run.as_ref().map(|run| {
                 let Run { ref members, remaining, last_heard, is_current, has_failed } = *run;
@@ -120,7 +126,7 @@ impl Tracker {
     ) -> Result<Self, Unfit> {
         let saved::Tracker { tickets_issued, waiting, answers, run } = from;
         let mut tracker = Self { tickets_issued, ..Self::default() };
-        for (ticket, worker, since) in waiting {
+        for saved::WaitingWorker { ticket, worker, since } in waiting {
             let waiting = Waiting {
                 member: Member::restore(worker, account)?,
                 // Until its connection reclaims the ticket.
@@ -130,7 +136,7 @@ impl Tracker {
             };
             tracker.waiting.insert(Ticket(ticket), waiting);
         }
-        for (ticket, rank, listener) in answers {
+        for saved::Answer { ticket, rank, listener } in answers {
             tracker.answers.insert(Ticket(ticket), Successor { rank, listener });
         }
         if let Some(saved::Run { members, remaining, last_heard, is_current, has_failed }) = run {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::holds::Holds;
 use super::lease::{Kind, Lease};
-use super::registry::JOB_BYTES;
+use super::registry::charge_for_lease;
 use super::roll::Roll;
 use super::tenants::Table;
 use super::{Host, Job, Registry, Tenant, Tenants};
@@ -21,9 +21,11 @@ impl<H: Host> Registry<H> {
     pub fn save(
         &self,
         admin: Descriptor,
+        arrivals: Descriptor,
         mut sockets: impl FnMut(&Job, &mut Saver) -> Result<Sockets, Unfit>,
     ) -> Result<Snapshot, Unfit> {
-        let Self { host, account: _, tenants, settings: _, descriptors: _, roll, is_draining: _ } = self;
+        let Self { host, account: _, tenants, settings: _, descriptors: _, roll, is_draining: _ } =
+            self;
         let (clock, roll) = (Clock(host.now()), roll.lock());
         // A standing job that has fallen has no state, and the new process opens it afresh.
         let Roll { live, history, ports, draining: _, fallen: _, homes: _ } = &*roll;
@@ -37,7 +39,7 @@ impl<H: Host> Registry<H> {
             leases.push(saved::Lease {
                 job: job.save(clock),
                 is_standing: *kind == Kind::Standing,
-                created_at: *created_at,
+                created_at: (*created_at).into(),
                 holds: holds.save(clock),
                 store: saver.finish(),
                 sockets,
@@ -45,6 +47,7 @@ impl<H: Host> Registry<H> {
         }
         Ok(Snapshot {
             admin,
+            arrivals,
             tenants: tenants.all().iter().map(|tenant| tenant.save()).collect(),
             leases,
             history: history.save(),
@@ -59,7 +62,15 @@ impl<H: Host> Registry<H> {
         snapshot: Snapshot,
         mut sockets: impl FnMut(&Arc<Job>, Sockets, &mut Loader) -> Result<(), Unfit>,
     ) -> Result<(), Unfit> {
-        let Snapshot { admin: _, tenants, leases, history, resting_ports, is_draining } = snapshot;
+        let Snapshot {
+            admin: _,
+            arrivals: _,
+            tenants,
+            leases,
+            history,
+            resting_ports,
+            is_draining,
+        } = snapshot;
         self.set_draining(is_draining);
         let (clock, mut roll) = (Clock(self.host.now()), self.roll.lock());
         let mut leased_ports = Vec::new();
@@ -73,13 +84,13 @@ impl<H: Host> Registry<H> {
             let (kind, mut _charges) =
                 (if is_standing { Kind::Standing } else { Kind::Leased }, Vec::new());
             if kind == Kind::Leased {
-                _charges.push(tenant.account.charge(Resource::Jobs, 1)?);
-                _charges.push(tenant.account.charge(Resource::Bytes, JOB_BYTES)?);
+                _charges = charge_for_lease(&tenant, &job.charter.options)?;
                 leased_ports.push((job.charter.address.port(), tenant.name.clone()));
             }
             roll.homes[job.charter.home] += 1;
             let holds = Holds::restore(holds, &job.account, clock)?;
             let place = (job.name().to_owned(), tenant.name.clone());
+            let created_at = created_at.into();
             roll.live.insert(place, Lease { job, kind, holds, created_at, _charges });
         }
         roll.ports.restore(leased_ports, resting_ports, clock);

@@ -16,8 +16,14 @@ impl Holds {
     pub(super) fn save(&self, clock: Clock) -> saved::Holds {
         let Self { live, ranks, last, charge: _ } = self;
         saved::Holds {
-            live: live.iter().map(|(id, lapses)| (id.clone(), clock.save(*lapses))).collect(),
-            ranks: ranks.clone().into_iter().collect(),
+            live: live
+                .iter()
+                .map(|(id, lapses)| saved::Hold { id: id.clone(), lapses: clock.save(*lapses) })
+                .collect(),
+            ranks: ranks
+                .iter()
+                .map(|(&rank, hold)| saved::TakenRank { rank, hold: hold.clone() })
+                .collect(),
             last: last.map(|last| match last {
                 Parted::Dropped => LastHold::Dropped,
                 Parted::Lapsed(at) => LastHold::Lapsed(clock.save(at)),
@@ -33,8 +39,8 @@ impl Holds {
         let saved::Holds { live, ranks, last } = from;
         Ok(Self {
             charge: account.charge(Resource::Bytes, (live.len() + ranks.len()) * ENTRY_BYTES)?,
-            live: live.into_iter().map(|(id, lapses)| (id, clock.load(lapses))).collect(),
-            ranks: ranks.into_iter().collect(),
+            live: live.into_iter().map(|hold| (hold.id, clock.load(hold.lapses))).collect(),
+            ranks: ranks.into_iter().map(|taken| (taken.rank, taken.hold)).collect(),
             last: last.map(|last| match last {
                 LastHold::Dropped => Parted::Dropped,
                 LastHold::Lapsed(at) => Parted::Lapsed(clock.load(at)),
@@ -92,8 +98,8 @@ impl History {
                 host: job.host,
                 port: job.port,
                 options: job.options,
-                created_at: Timestamp(job.created_at),
-                ended_at: job.ended_at.map(Timestamp),
+                created_at: Timestamp(job.created_at.into()),
+                ended_at: job.ended_at.map(|at| Timestamp(at.into())),
                 end_reason: job.end_reason.and_then(reason),
                 connections: job.connections,
                 clients_seen: job.clients_seen,
@@ -119,8 +125,8 @@ impl Ended {
             host: job.host,
             port: job.port,
             options: job.options,
-            created_at: job.created_at.0,
-            ended_at: job.ended_at.map(|at| at.0),
+            created_at: job.created_at.0.into(),
+            ended_at: job.ended_at.map(|at| at.0.into()),
             end_reason: job.end_reason.map(Into::into),
             connections: job.connections,
             clients_seen: job.clients_seen,

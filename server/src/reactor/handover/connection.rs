@@ -48,6 +48,7 @@ impl Connection {
         let mut saved = saved::Connection {
             socket,
             reactor,
+            arrival_tag: None,
             peer: *peer,
             session: session.save(saver)?,
             phase: match phase {
@@ -103,16 +104,18 @@ impl InputEnd {
 }
 
 impl Reactor {
+    /// Returns the connection's index.
     pub(super) fn restore(
         &mut self,
         job: &Arc<Job>,
         from: saved::Connection,
         socket: OwnedFd,
         loader: &mut Loader,
-    ) -> Result<(), Unfit> {
+    ) -> Result<usize, Unfit> {
         let saved::Connection {
             socket: _,
             reactor: _,
+            arrival_tag: _,
             peer,
             session,
             phase,
@@ -169,6 +172,6 @@ impl Reactor {
         }
         self.lanes[lane].dials.under_way += usize::from(dialed);
         self.set_alarm(token.index(), alarm.map(|at| loader.clock.load(at)));
-        Ok(())
+        Ok(token.index())
     }
 }

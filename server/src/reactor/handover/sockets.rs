@@ -24,7 +24,7 @@ impl Standstill {
             descriptors.len() - 1
         };
         let (mut port, mut connections, mut dials) = (None, Vec::new(), Vec::new());
-        for Loan { reactor, .. } in &self.loans {
+        for Loan { reactor, arrival_tags, .. } in &self.loans {
             let Some(lane) = reactor.lanes.find(job.charter.id) else { continue };
             let Lane {
                 job: _,
@@ -42,11 +42,9 @@ impl Standstill {
             let idle = members.iter().filter(|&&index| !reactor.connections[index].queued);
             for &index in ready.iter().chain(idle) {
                 let connection = &reactor.connections[index];
-                connections.push(connection.save(
-                    enclose(&connection.socket),
-                    reactor.index,
-                    saver,
-                )?);
+                let saved = connection.save(enclose(&connection.socket), reactor.index, saver)?;
+                let arrival_tag = arrival_tags.get(&index).copied();
+                connections.push(saved::Connection { arrival_tag, ..saved });
             }
             let Dials { line, under_way: _, resting: _ } = its_dials;
             for Queued { dial: Dial { to, message }, since, _bytes } in line {
@@ -70,9 +68,10 @@ impl Standstill {
         let reactors = self.loans.len();
         for connection in connections {
             let socket = claim(connection.socket)?;
-            self.loans[connection.reactor % reactors]
-                .reactor
-                .restore(job, connection, socket, loader)?;
+            let (tag, loan) =
+                (connection.arrival_tag, &mut self.loans[connection.reactor % reactors]);
+            let index = loan.reactor.restore(job, connection, socket, loader)?;
+            loan.arrival_tags.extend(tag.map(|tag| (index, tag)));
         }
 
         let home = &mut self.loans[job.charter.home].reactor;
