@@ -23,14 +23,14 @@ in_every_setup!(
     a_half_met_job_outlives_its_holds,
 );
 
-const MAGIC: Magic = Magic(0xdead_beef);
+pub const MAGIC: Magic = Magic(0xdead_beef);
 
-fn contact(rank: usize) -> Vec<u8> {
+pub fn contact(rank: usize) -> Vec<u8> {
     noise(rank as u64, 28)
 }
 
 /// Returns once the server has taken the check-in and closed its connection.
-fn check_in(root: SocketAddr, rank: usize, ranks: usize, dial_back: SocketAddr) {
+pub fn check_in(root: SocketAddr, rank: usize, ranks: usize, dial_back: SocketAddr) {
     let (contact, rank, ranks) = (&contact(rank), rank as i32, ranks as i32);
     let mut client = Client::connect(root);
     let check_in = CheckIn { magic: MAGIC, rank, ranks, is_ordinary: true, dial_back, contact };
@@ -40,10 +40,10 @@ fn check_in(root: SocketAddr, rank: usize, ranks: usize, dial_back: SocketAddr) 
     client.reset();
 }
 
-struct Rank(TcpListener);
+pub struct Rank(pub TcpListener);
 
 impl Rank {
-    fn check_in(root: SocketAddr, rank: usize, ranks: usize) -> Self {
+    pub fn check_in(root: SocketAddr, rank: usize, ranks: usize) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
         check_in(root, rank, ranks, listener.local_addr().unwrap());
@@ -62,7 +62,7 @@ impl Rank {
     }
 
     #[track_caller]
-    fn expect_contact_of(self, next: usize) {
+    pub fn expect_contact_of(self, next: usize) {
         self.expect(&bootstrap::message(MAGIC, &contact(next)));
     }
 }
@@ -76,7 +76,7 @@ fn bound_port() -> (Socket, SocketAddr) {
 }
 
 /// A listener whose backlog is full, so that the kernel ignores whoever dials it.
-fn deaf_port() -> ((Socket, TcpStream), SocketAddr) {
+pub fn deaf_port() -> ((Socket, TcpStream), SocketAddr) {
     let (socket, address) = bound_port();
     socket.listen(0).unwrap();
     let filler = TcpStream::connect(address).unwrap();

@@ -20,5 +20,6 @@ mod refusals;
 mod tenants;
 mod tls;
 mod torch_npu;
+mod upgrade;
 mod waits;
 mod xgboost;

@@ -7,7 +7,7 @@ use crate::harness::{Client, Setup, request};
 in_every_setup!(an_unpinned_delete_is_refused_and_spares_the_key_and_the_silent_connection);
 
 /// One request, under the opcode that releases before 2.2 gave it.
-fn numbered(opcode: u8, request: &Encoder) -> Vec<u8> {
+pub fn numbered(opcode: u8, request: &Encoder) -> Vec<u8> {
     [&[opcode], &request.bytes()[1..]].concat()
 }
 

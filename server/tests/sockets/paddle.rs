@@ -10,7 +10,7 @@ in_every_setup!(
     a_set_just_before_a_close_is_applied,
 );
 
-fn send(client: &mut Client, numbering: Numbering, request: Request<'_>) {
+pub fn send(client: &mut Client, numbering: Numbering, request: Request<'_>) {
     let bytes = request.encode(numbering).unwrap();
     client.write(&bytes[..4]);
     client.write(&bytes[4..]);
@@ -24,7 +24,7 @@ fn join(server: &TestServer, numbering: Numbering) -> Client {
     client
 }
 
-fn fetch(client: &mut Client, numbering: Numbering, key: &[u8]) -> Vec<u8> {
+pub fn fetch(client: &mut Client, numbering: Numbering, key: &[u8]) -> Vec<u8> {
     send(client, numbering, Request::Wait { key });
     assert_eq!(client.read(4), STOP_WAIT);
     send(client, numbering, Request::Get { key });

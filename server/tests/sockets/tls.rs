@@ -28,20 +28,20 @@ struct Site {
     _files: TempDir,
 }
 
-fn authority(name: &str) -> Authority {
+pub fn authority(name: &str) -> Authority {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(rcgen::DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
-fn issue(authority: &Authority) -> (rcgen::Certificate, KeyPair) {
+pub fn issue(authority: &Authority) -> (rcgen::Certificate, KeyPair) {
     let (params, key) =
         (CertificateParams::new(["localhost".into()]), KeyPair::generate().unwrap());
     (params.unwrap().signed_by(&key, authority).unwrap(), key)
 }
 
-fn save(directory: &Path, name: &str, pem: &str) -> std::path::PathBuf {
+pub fn save(directory: &Path, name: &str, pem: &str) -> std::path::PathBuf {
     // As an editor on Windows would.
     std::fs::write(directory.join(name), format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
     directory.join(name)
@@ -71,27 +71,31 @@ impl Site {
         port_of(&self.server.admin.api(Some("a")).create("job", json!({})))
     }
 
-    #[allow(deprecated, reason = "the provider that the server uses")]
     fn connect(&self, address: SocketAddr, signer: Option<usize>) -> Stream {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.authorities[0].der().clone()).unwrap();
-        let builder =
-            ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-        let builder =
-            builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-        let config = match signer.map(|signer| issue(&self.authorities[signer])) {
-            Some((certificate, key)) => {
-                let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
-                builder.with_client_auth_cert(vec![certificate.der().clone()], key).unwrap()
-            }
-            None => builder.with_no_client_auth(),
-        };
-        let engine = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
-        StreamOwned::new(engine.unwrap(), Client::connect(address).socket)
+        connect(address, &self.authorities[0], signer.map(|signer| &self.authorities[signer]))
     }
 }
 
-fn ask(stream: &mut Stream, requests: &[u8], length: usize) -> std::io::Result<Vec<u8>> {
+#[allow(deprecated, reason = "the provider that the server uses")]
+pub fn connect(address: SocketAddr, trusted: &Authority, signer: Option<&Authority>) -> Stream {
+    let mut roots = RootCertStore::empty();
+    roots.add(trusted.der().clone()).unwrap();
+    let builder =
+        ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder =
+        builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+    let config = match signer.map(issue) {
+        Some((certificate, key)) => {
+            let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
+            builder.with_client_auth_cert(vec![certificate.der().clone()], key).unwrap()
+        }
+        None => builder.with_no_client_auth(),
+    };
+    let engine = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
+    StreamOwned::new(engine.unwrap(), Client::connect(address).socket)
+}
+
+pub fn ask(stream: &mut Stream, requests: &[u8], length: usize) -> std::io::Result<Vec<u8>> {
     let mut reply = vec![0; length];
     stream.write_all(requests)?;
     stream.read_exact(&mut reply).map(|()| reply)

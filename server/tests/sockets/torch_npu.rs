@@ -16,20 +16,20 @@ in_every_setup!(
     a_shutdown_resets_its_clients,
 );
 
-const AGENT: u32 = u32::MAX;
+pub const AGENT: u32 = u32::MAX;
 
-fn message(kind: Kind, tag: u32, keys: &[&str], values: &[&[u8]]) -> Vec<u8> {
+pub fn message(kind: Kind, tag: u32, keys: &[&str], values: &[&[u8]]) -> Vec<u8> {
     let keys: Vec<_> = keys.iter().map(|key| key.as_bytes()).collect();
     Header { layout: Layout::Tagged, kind, tag }.encode(&keys, values)
 }
 
-fn read_reply(client: &mut Client) -> Vec<u8> {
+pub fn read_reply(client: &mut Client) -> Vec<u8> {
     let size = client.number();
     [&size.to_le_bytes()[..], &client.read(size as usize - 8)].concat()
 }
 
 /// A proxy with one wait that is known to be parked.
-fn parked_proxy(address: SocketAddr) -> Client {
+pub fn parked_proxy(address: SocketAddr) -> Client {
     let mut proxy = Client::connect(address);
     proxy.write(message(Kind::Wait, 5, &["never"], &[]));
     proxy.write(message(Kind::Get, AGENT, &["never"], &[]));
@@ -38,7 +38,7 @@ fn parked_proxy(address: SocketAddr) -> Client {
 }
 
 #[track_caller]
-fn assert_reset(mut client: Client) {
+pub fn assert_reset(mut client: Client) {
     let outcome = client.socket.read(&mut [0]).map_err(|error| error.kind());
     assert_eq!(outcome, Err(ErrorKind::ConnectionReset));
 }

@@ -22,14 +22,14 @@ fn tracker(setup: Setup, ranks: u32) -> TestServer {
     })
 }
 
-fn greet(address: SocketAddr) -> Client {
+pub fn greet(address: SocketAddr) -> Client {
     let mut client = Client::connect(address);
     client.write(MAGIC);
     assert_eq!(client.read(4), MAGIC);
     client
 }
 
-fn send(client: &mut Client, task: usize, world_size: i32, command: Value) {
+pub fn send(client: &mut Client, task: usize, world_size: i32, command: Value) {
     let rank = if world_size < 0 { 0 } else { task };
     let hello = json!({"rank": rank, "task_id": format!("{task:03}"), "world_size": world_size});
     for text in [hello, command].map(|it| it.to_string()) {
@@ -37,13 +37,13 @@ fn send(client: &mut Client, task: usize, world_size: i32, command: Value) {
     }
 }
 
-fn receive(client: &mut Client) -> Value {
+pub fn receive(client: &mut Client) -> Value {
     let length = u32::from_le_bytes(client.read(4).try_into().unwrap());
     serde_json::from_slice(&client.read(length as usize)).unwrap()
 }
 
 /// Returns the world size. The port for peers is only ever repeated, so nothing listens there.
-fn start(client: &mut Client, task: usize, error_port: u16) -> Value {
+pub fn start(client: &mut Client, task: usize, error_port: u16) -> Value {
     send(client, task, -1, json!({"cmd": 1, "error_port": error_port, "port": 40_000 + task}));
     receive(client)["world_size"].take()
 }
@@ -60,20 +60,20 @@ fn why(server: &TestServer) -> Value {
 }
 
 /// A worker's error port.
-struct Ear(TcpListener);
+pub struct Ear(TcpListener);
 
 impl Ear {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         Self(listener)
     }
 
-    fn port(&self) -> u16 {
+    pub fn port(&self) -> u16 {
         self.0.local_addr().unwrap().port()
     }
 
-    fn heard(&self) -> Option<Vec<u8>> {
+    pub fn heard(&self) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         self.0.accept().ok()?.0.read_to_end(&mut bytes).unwrap();
         Some(bytes)

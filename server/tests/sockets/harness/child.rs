@@ -133,8 +133,12 @@ impl Musterd {
         Admin(self.logged("ready")["admin"].as_str().unwrap().parse().unwrap())
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
     }
 
     #[track_caller]
