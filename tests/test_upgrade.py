@@ -37,7 +37,7 @@ def test_tcpstore_clients_notice_neither_a_failed_upgrade_nor_a_good_one(io, tmp
         program.symlink_to(binary("musterd"))
         assert "connections kept: 3," in server.try_upgrade().stdout
 
-        assert not got.done() and not popped.done()
+        assert (got.done(), popped.done()) == (False, False)
         writer.set("late", "news")
         writer.queue_push("empty", "first")
         assert (got.result(), popped.result()) == (b"news", b"first")

@@ -30,8 +30,8 @@ class Upgradable(Musterd):
         outcome = subprocess.run(command, env=environment(), capture_output=True, text=True)
         if outcome.returncode == 0:
             await_true(lambda: len(self.logged("handed over")) > started)
-            self._await_exit()
-            self._successor = os.pidfd_open(self.logged("handed over")[-1]["pid"])
+            old, self._successor = self._successor, os.pidfd_open(self.logged("handed over")[-1]["pid"])
+            self._await_exit(old)
         return outcome
 
     def upgrade(self):
@@ -47,15 +47,17 @@ class Upgradable(Musterd):
     def __exit__(self, *_):
         if self._successor is not None:
             signal.pidfd_send_signal(self._successor, signal.SIGTERM)
-            self._await_exit()
+            self._await_exit(self._successor)
         super().__exit__()
 
-    def _await_exit(self):
-        if self._successor is None:
+    def _await_exit(self, pidfd):
+        if pidfd is None:
             assert self.process.wait(PATIENCE_SECONDS) == 0
         else:
-            assert select.select([self._successor], [], [], PATIENCE_SECONDS)[0]
-            os.close(self._successor)
+            exit_watch = select.poll()
+            exit_watch.register(pidfd, select.POLLIN)
+            assert exit_watch.poll(PATIENCE_SECONDS * 1000)
+            os.close(pidfd)
 
 
 def await_true(condition):

@@ -37,7 +37,7 @@ use muster_wire::Limits;
 use slab::Slab;
 
 use buffers::Spares;
-use connection::Connection;
+use connection::{Connection, Receiving, Sending};
 use driver::Driver;
 use handle::{Handle, Message};
 pub use handover::Standstill;
@@ -140,6 +140,7 @@ impl Reactor {
     /// Afterwards the kernel holds nothing of ours, and every byte is either in a socket or in a
     /// connection's buffers. What was stopped is in line, so the next turns start it again.
     fn quiesce(&mut self, driver: &mut impl Driver) -> io::Result<()> {
+        self.stop_each_connection(driver)?;
         loop {
             driver.stop_everything();
             driver.poll(Some(Duration::from_millis(10)), self)?;
@@ -149,6 +150,33 @@ impl Reactor {
         }
         self.post_mail();
         Ok(())
+    }
+
+    /// io_uring's cancel of everything searches afresh for each operation, which is quadratic. So
+    /// this leaves it only what is left once cancels by name make no more headway.
+    fn stop_each_connection(&mut self, driver: &mut impl Driver) -> io::Result<()> {
+        let is_receiving = |it: &Connection| it.receiving == Receiving::Yes;
+        let is_sending = |it: &Connection| matches!(it.sending, Sending::WithDriver { .. });
+        for (_, connection) in &self.connections {
+            if is_receiving(connection) {
+                driver.stop_receiving(connection.token);
+            }
+            if is_sending(connection) {
+                driver.stop_sending(connection.token);
+            }
+        }
+        let mut busy_before = usize::MAX;
+        loop {
+            driver.poll(Some(Duration::ZERO), self)?;
+            let busy = self
+                .connections
+                .iter()
+                .filter(|(_, it)| is_receiving(it) || is_sending(it))
+                .count();
+            if busy == 0 || busy >= std::mem::replace(&mut busy_before, busy) {
+                return Ok(());
+            }
+        }
     }
 
     /// The connection that `token` names, if it is still there.
