@@ -30,7 +30,10 @@ class Upgradable(Musterd):
         outcome = subprocess.run(command, env=environment(), capture_output=True, text=True)
         if outcome.returncode == 0:
             await_true(lambda: len(self.logged("handed over")) > started)
-            old, self._successor = self._successor, os.pidfd_open(self.logged("handed over")[-1]["pid"])
+            old, self._successor = (
+                self._successor,
+                os.pidfd_open(self.logged("handed over")[-1]["pid"]),
+            )
             self._await_exit(old)
         return outcome
 
