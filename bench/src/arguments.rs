@@ -19,7 +19,8 @@ const DURATION_MAX: Duration = Duration::from_hours(24);
 /// Of all jobs together. Far above any job, and far below what overflows a count.
 const RANKS_MAX: i64 = 1 << 24;
 const THREADS_MAX: i64 = 1024;
-const QUIET_RANKS_MAX: i64 = 1024;
+/// Its thread goes ahead of the storm's, so it must have little to do.
+const QUIET_RANKS_MAX: i64 = 64;
 
 /// Brings up many ranks against rendezvous stores, each rank on a TCP connection of its own, checks
 /// every reply, and reports how long they took and what they cost the server.

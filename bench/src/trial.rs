@@ -85,6 +85,7 @@ impl Trial<'_> {
             ready_seconds: timings.last_ready_at.as_secs_f64(),
             teardown_seconds: process.map(|_| teardown.as_secs_f64()),
             server_cpu_seconds: usage.as_ref().map(|usage| usage.cpu_time.as_secs_f64()),
+            server_core_wait_seconds: usage.as_ref().map(|usage| usage.core_wait.as_secs_f64()),
             server_memory_growth_bytes: usage.map(|usage| usage.memory_growth_bytes),
             connect_retries: timings.connect_retries,
             syn_retransmits: counters.map(|counters| counters.syn_retransmits),

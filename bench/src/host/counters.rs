@@ -1,6 +1,7 @@
 //! What the kernel has counted.
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -40,13 +41,17 @@ pub struct ThreadTime(Duration);
 impl ThreadTime {
     pub fn now() -> Self {
         let ran = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        // A kernel without this file leaves us with the time that it ran.
-        let text = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
-        let waited = text.split(' ').nth(1).and_then(|nanos| nanos.parse().ok());
-        Self(ran + Duration::from_nanos(waited.unwrap_or(0)))
+        Self(ran + core_wait(Path::new("/proc/thread-self")))
     }
 
     pub fn busy_since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }
+}
+
+/// How long the thread with this directory in /proc has been ready to run and had no core. Zero if
+/// the kernel does not say.
+pub fn core_wait(thread: &Path) -> Duration {
+    let text = fs::read_to_string(thread.join("schedstat")).unwrap_or_default();
+    Duration::from_nanos(text.split(' ').nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
 }

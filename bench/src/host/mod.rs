@@ -7,7 +7,7 @@ mod limits;
 
 use std::str::FromStr;
 
-pub use counters::{TcpCounters, ThreadTime};
+pub use counters::{TcpCounters, ThreadTime, core_wait};
 pub use cpus::Cpus;
 pub use isolation::isolate;
 pub use limits::Limits;

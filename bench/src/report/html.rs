@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::plot::{self, Bar, Colour, Line};
-use super::sections::{Table, percentiles};
+use super::sections::{MIB, Table, percentiles};
 use super::summary::Spread;
 use super::{Outcome, Report, Summary, Sweep};
 
@@ -22,7 +22,7 @@ const MEASURES: [Measure; 4] = [
     Measure {
         title: "Server memory growth (MiB)",
         read: |it| it.server_memory_growth_bytes,
-        scale: 1.0 / (1 << 20) as f64,
+        scale: 1.0 / MIB,
     },
     Measure {
         title: "Bystander's worst stall (ms)",
@@ -91,7 +91,7 @@ impl Page<'_> {
         for outcomes in report.comparisons().filter(|_| report.sweeps.is_empty()) {
             self.comparison(outcomes)?;
         }
-        self.html.push_str("<h2>Retries and the generator</h2>");
+        self.html.push_str("<h2>Whether to trust them</h2>");
         self.table(&report.health())?;
         self.html.write_str("</html>\n")
     }

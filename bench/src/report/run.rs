@@ -14,6 +14,7 @@ pub struct Run {
     pub ready_seconds: f64,
     pub teardown_seconds: Option<f64>,
     pub server_cpu_seconds: Option<f64>,
+    pub server_core_wait_seconds: Option<f64>,
     pub server_memory_growth_bytes: Option<u64>,
     pub connect_retries: u64,
     pub syn_retransmits: Option<u64>,

@@ -3,7 +3,9 @@
 use super::summary::Spread;
 use super::{Limit, Outcome, Report, Run, Setup, Sweep};
 
-const MIB: f64 = (1 << 20) as f64;
+pub const MIB: f64 = (1 << 20) as f64;
+/// A server that waits for a core longer than this, for each second that it runs, has company.
+const CORE_WAIT_SHARE_MAX: f64 = 0.5;
 
 /// The first row is the header. The first `label_columns` hold words, and the rest figures.
 pub struct Table {
@@ -103,6 +105,7 @@ impl Report {
                 let counts = outcome.runs.iter().map(count);
                 or_dash(counts.reduce(add_counts).flatten().map(|sum| sum.to_string()))
             };
+            let millis = |seconds| or_dash(outcome.median(seconds).map(|it| figure(it * 1e3)));
             let summary = &outcome.summary;
             let verdict = if summary.generator_was_bottleneck { ", the bottleneck" } else { "" };
             vec![
@@ -111,10 +114,21 @@ impl Report {
                 total(|run| Some(run.connect_retries)),
                 total(|run| run.syn_retransmits),
                 total(|run| run.listen_overflows),
+                millis(|run| run.server_core_wait_seconds),
+                millis(|run| Some(run.bystander_own_delay_seconds)),
                 format!("{:.0}%{verdict}", summary.generator_busy_share.median * 100.0),
             ]
         };
-        let header = ["storm", "server", "retries", "SYNs resent", "overflows", "generator busy"];
+        let header = [
+            "storm",
+            "server",
+            "retries",
+            "SYNs resent",
+            "overflows",
+            "core wait (ms)",
+            "own delay (ms)",
+            "generator busy",
+        ];
         Table::new(2, &header, self.results.iter().map(row))
     }
 
@@ -130,7 +144,24 @@ impl Report {
                         Give bench more cores or hosts.";
             notes.push(note.into());
         }
+        if self.results.iter().any(Outcome::was_short_of_cores) {
+            let note = "A server spent much of a storm waiting for a core. Pin it and the load \
+                        apart, on a host that is otherwise idle.";
+            notes.push(note.into());
+        }
         notes
+    }
+}
+
+impl Outcome {
+    fn median(&self, figure: fn(&Run) -> Option<f64>) -> Option<f64> {
+        Some(Spread::of(self.runs.iter().filter_map(figure))?.median)
+    }
+
+    fn was_short_of_cores(&self) -> bool {
+        let share =
+            self.median(|run| Some(run.server_core_wait_seconds? / run.server_cpu_seconds?));
+        share > Some(CORE_WAIT_SHARE_MAX)
     }
 }
 
@@ -170,14 +201,15 @@ impl Sweep {
             let millis = figure(measured.ready_seconds * 1e3);
             format!("{} ranks, in {millis} ms. {why}", measured.ranks)
         });
-        let projected = self.projected.map_or("Too little was measured.".into(), |projected| {
-            let is_cut_short = projected.ready_seconds < self.within_seconds;
-            let bound = if is_cut_short { "At least" } else { "About" };
-            format!(
-                "{bound} {} ranks, if the time keeps growing as ranks^{:.2}. This was not run.",
-                projected.ranks, projected.exponent
-            )
-        });
+        let projected =
+            self.projected.map_or("These runs allow no projection.".into(), |projected| {
+                let is_cut_short = projected.ready_seconds < self.within_seconds;
+                let bound = if is_cut_short { "At least" } else { "About" };
+                format!(
+                    "{bound} {} ranks, if the time keeps growing as ranks^{:.2}. This was not run.",
+                    projected.ranks, projected.exponent
+                )
+            });
         let changes = self.changes.iter().map(|change| ("Change", change.clone()));
         [("Measured", measured), ("Projected", projected)].into_iter().chain(changes).collect()
     }

@@ -6,6 +6,8 @@
 mod rank;
 mod state;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod values;
 mod writer;
 

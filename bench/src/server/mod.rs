@@ -57,8 +57,9 @@ impl Server {
             }
             Kind::Stock { python } => {
                 let mut command = Command::new(python);
-                // PyTorch would ask DNS for the name of its own loopback address.
-                command.args(["-c", STOCK_PROGRAM]).env("RES_OPTIONS", "attempts:0");
+                command.args(["-c", STOCK_PROGRAM]);
+                // PyTorch would ask DNS for the name of its own address, and warn if it got none.
+                command.env("RES_OPTIONS", "attempts:0").env("TORCH_CPP_LOG_LEVEL", "ERROR");
                 command
             }
             Kind::Muster { path, io, reactors } => {

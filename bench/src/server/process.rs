@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 
 use super::log::{self, Announcement};
 use crate::generator::TimedOut;
-use crate::host::{Cpus, labelled};
+use crate::host::{Cpus, core_wait, labelled};
 use crate::sys;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -22,12 +22,14 @@ pub struct Process(Child);
 /// Where a process stood before a storm.
 pub struct Baseline {
     cpu_time: Duration,
+    core_wait: Duration,
     resident_bytes: u64,
     descriptors: u64,
 }
 
 pub struct Usage {
     pub cpu_time: Duration,
+    pub core_wait: Duration,
     pub memory_growth_bytes: u64,
 }
 
@@ -59,6 +61,7 @@ impl Process {
         Ok(Baseline {
             resident_bytes: self.memory_bytes("VmRSS")?,
             descriptors: self.descriptors()?,
+            core_wait: self.core_wait()?,
             cpu_time: sys::process_cpu_time(self.0.id())?,
         })
     }
@@ -66,6 +69,7 @@ impl Process {
     pub fn usage_since(&self, baseline: &Baseline) -> Result<Usage> {
         Ok(Usage {
             cpu_time: sys::process_cpu_time(self.0.id())? - baseline.cpu_time,
+            core_wait: self.core_wait()?.saturating_sub(baseline.core_wait),
             memory_growth_bytes: self
                 .memory_bytes("VmHWM")?
                 .saturating_sub(baseline.resident_bytes),
@@ -98,6 +102,10 @@ impl Process {
             }
         }
         Ok(true)
+    }
+
+    fn core_wait(&self) -> Result<Duration> {
+        fs::read_dir(self.path("task"))?.map(|thread| Ok(core_wait(&thread?.path()))).sum()
     }
 
     fn descriptors(&self) -> Result<u64> {

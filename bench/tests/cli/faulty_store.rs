@@ -17,6 +17,8 @@ pub enum Fault {
     /// Answers the first ADD and the first WAIT, and keeps any second rank from arriving.
     OpensBarrierEarly,
     NeverReleases(&'static str),
+    /// That of a rank: bench first looks for the target, and then connects its bystander.
+    DropsThirdConnection,
 }
 
 struct Store {
@@ -31,7 +33,10 @@ pub fn start(fault: Fault) -> String {
     let address = listener.local_addr().unwrap().to_string();
     let store = Arc::new(Store { fault, values: Mutex::default(), written: Condvar::new() });
     thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
+        for (index, stream) in listener.incoming().flatten().enumerate() {
+            if matches!((fault, index), (Fault::DropsThirdConnection, 2)) {
+                continue;
+            }
             let store = store.clone();
             thread::spawn(move || store.serve(stream));
         }

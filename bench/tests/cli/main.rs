@@ -1,6 +1,7 @@
 //! The `bench` binary, as an operator runs it.
 
 mod faulty_store;
+mod reports;
 
 use std::process::{Command, Output};
 use std::time::Duration;
@@ -43,6 +44,12 @@ fn assert_fails(mut command: Command, phrase: &str) {
     assert_eq!((status.code(), stdout), (Some(1), vec![]));
 }
 
+fn start_musterd() -> (musterd::Server, String) {
+    let server = musterd::Server::start(musterd::Settings::ephemeral()).unwrap();
+    let target = server.job_addresses()[0].to_string();
+    (server, target)
+}
+
 fn assert_boots_on(io: &str) {
     let report = report(&format!("--ranks 600 --io {io} --threads 3"));
     let (result, run) = (&report["results"][0], &report["results"][0]["runs"][0]);
@@ -70,6 +77,63 @@ fn ranks_boot_on_epoll() {
 }
 
 #[test]
+fn every_scenario_runs_as_several_jobs_beside_a_quiet_one() {
+    let scenarios = "boot,gather,fanout,abort,gloo,nccl,torchrun";
+    let load = format!("--scenario {scenarios} --ranks 5 --jobs 3 --quiet-job 2 --hold 1s");
+    for io in ["uring", "epoll"] {
+        let report = report(&format!("{load} --io {io} --threads 2 --arrive-over 20ms"));
+        let results = report["results"].as_array().unwrap();
+        let names = Vec::from_iter(results.iter().map(|it| it["scenario"].as_str().unwrap()));
+        assert_eq!(names.join(","), scenarios);
+        assert!(results.iter().all(|it| it["runs"][0]["quiet_job"]["max_seconds"].is_f64()));
+        assert_eq!(results[5]["runs"][0]["phases"][3]["name"], "poll");
+    }
+}
+
+#[test]
+fn jobs_are_leased_where_there_is_an_admin_address_and_share_the_store_elsewhere() {
+    let (server, target) = start_musterd();
+    let mut standing = muster_client::Client::connect(&target, &Default::default()).unwrap();
+    let admin = server.admin_address();
+    report(&format!("--ranks 4 --jobs 3 --target {target},admin={admin}"));
+    assert_eq!(standing.check_in().unwrap(), 1);
+    let jobs = ureq::get(format!("http://{admin}/v1/jobs")).config().proxy(None).build().call();
+    assert!(!jobs.unwrap().body_mut().read_to_string().unwrap().contains("leased"));
+
+    report(&format!("--ranks 4 --jobs 3 --target {target}"));
+    assert_eq!(standing.check_in().unwrap(), 14);
+}
+
+#[test]
+fn a_bad_command_line_is_explained() {
+    for (arguments, phrase) in [
+        ("--server etcd", "must start with muster or stock"),
+        ("--server muster,reactor=1", "reactor is unknown here"),
+        ("--server muster,io=fast", "io is auto, uring or epoll"),
+        ("--server muster --server muster", "two servers are called muster"),
+        ("--ranks 2,2", "asked for twice"),
+        ("--ranks 16777216 --jobs 2", "ranks in all"),
+        ("--load-cpus 1023", "core 1023 is not among the usable"),
+        ("--server-cpus 3-1", "write it as 0-3,8"),
+        ("--slice 3/2", "write it as 2/4"),
+        ("--arrive-over 5m", "--timeout must be longer"),
+    ] {
+        let Output { status, stderr, .. } = bench(arguments).output().unwrap();
+        let complaint = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(2) && complaint.contains(phrase), "{arguments}: {complaint}");
+    }
+    assert_fails(bench("--ranks 1 --server stock,python=/no/python"), "cannot run /no/python");
+    assert_fails(bench("--ranks 1 --server muster,path=false"), "ended before it was ready");
+}
+
+#[test]
+fn a_handshake_that_is_cut_off_is_tried_again() {
+    let target = faulty_store::start(Fault::DropsThirdConnection);
+    let report = report(&format!("--ranks 3 --target {target}"));
+    assert_eq!(report["results"][0]["runs"][0]["connect_retries"], 1);
+}
+
+#[test]
 fn one_rank_is_its_own_neighbor() {
     let table = printed(bench("--ranks 1 --scenario boot"));
     assert!(table.contains("\nboot, 1 rank\n") && table.contains(" barrier "), "{table}");
@@ -77,8 +141,7 @@ fn one_rank_is_its_own_neighbor() {
 
 #[test]
 fn a_target_that_keeps_its_keys_can_be_used_again() {
-    let server = musterd::Server::start(musterd::Settings::ephemeral()).unwrap();
-    let target = server.job_addresses()[0].to_string();
+    let (_server, target) = start_musterd();
     // While a connection is open, the job is never reset.
     let mut bystander = muster_client::Client::connect(&target, &Default::default()).unwrap();
     bystander.add("bystander", 1).unwrap();
