@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, value_parser};
+use muster_wire::relay::CLIENTS_MAX;
 
 use crate::driver::IoChoice;
 use crate::host::Cpus;
@@ -34,6 +35,11 @@ pub struct Arguments {
     /// What each rank does; a list runs each
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "boot")]
     pub scenario: Vec<Scenario>,
+
+    /// Put so many ranks behind each relay, with one connection a relay; a `stock` server still gets
+    /// one a rank
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=CLIENTS_MAX as i64))]
+    pub ranks_per_node: Option<u32>,
 
     /// How many such jobs start at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=RANKS_MAX))]
@@ -164,6 +170,8 @@ impl Arguments {
                 "two servers are called {name}; add ,name=NAME"
             );
         }
+        let needs_epoll = "--ranks-per-node plays the ranks on epoll; give the server's driver as --server muster,io=uring";
+        ensure!(self.ranks_per_node.is_none() || self.io != IoChoice::Uring, needs_epoll);
         ensure!(self.arrive_over < self.timeout, "--timeout must be longer than --arrive-over");
         if let Some(within) = self.sweep {
             ensure!(self.ranks.len() <= 1, "--sweep takes one --ranks, the size that you want");

@@ -54,6 +54,7 @@ impl Bystander {
             let load = Load {
                 jobs: vec![LiveJob { address, script: Scenario::Boot.script(job) }],
                 ranks: 0..ranks,
+                ranks_per_node: None,
                 arrive_over: Duration::ZERO,
                 sources: Vec::new(),
                 phases_ended: AtomicU64::new(0),

@@ -70,7 +70,8 @@ fn measure(rig: &Rig) -> Result<Report> {
             sweeps.extend(answers);
         }
     } else {
-        rig.limits.make_room(cases.iter().map(|&case| rig.ranks_here(case)).max().unwrap_or(0))?;
+        rig.limits
+            .make_room(cases.iter().map(|&case| rig.connections_here(case)).max().unwrap_or(0))?;
         for case in cases {
             results.extend(rig.compare(case, &rig.servers).map_err(|(_, error)| error)?);
         }

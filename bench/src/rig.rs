@@ -46,7 +46,11 @@ impl Rig {
         let other_sockets = arguments.jobs + arguments.quiet_job.unwrap_or(0);
         Ok(Self {
             limits: Limits::read(threads, other_sockets, source_count),
-            driver: crate::generator::choose_driver(arguments.io)?,
+            driver: match arguments.ranks_per_node {
+                // A node waits for its link or a timer, and tokio-uring cannot cancel a receive.
+                Some(_) => Driver::Epoll,
+                None => crate::generator::choose_driver(arguments.io)?,
+            },
             arguments,
             servers,
             threads,
@@ -59,8 +63,15 @@ impl Rig {
         self.arguments.slice.unwrap_or(Slice::WHOLE)
     }
 
-    pub fn ranks_here(&self, case: Case) -> u32 {
-        self.slice().ranks(case.ranks).len() as u32 * case.jobs
+    /// The stock server knows no relay, so its ranks always connect directly.
+    pub fn ranks_per_node(&self, spec: &Spec) -> Option<u32> {
+        self.arguments.ranks_per_node.filter(|_| !matches!(spec.kind, Kind::Stock { .. }))
+    }
+
+    /// The most that this host makes to any one of the servers.
+    pub fn connections_here(&self, case: Case) -> u32 {
+        let shared_by = self.servers.iter().map(|it| self.ranks_per_node(it).unwrap_or(1)).min();
+        (self.slice().ranks(case.ranks).len() as u32).div_ceil(shared_by.unwrap_or(1)) * case.jobs
     }
 
     /// Runs `case` against each of `servers` in turn, round after round, so that whatever drifts on
@@ -99,6 +110,7 @@ impl Rig {
             load_cpus: arguments.load_cpus.map(Cpus::numbers),
             server_cpus: arguments.server_cpus.map(Cpus::numbers),
             is_isolated: arguments.isolate,
+            ranks_per_node: arguments.ranks_per_node,
             arrive_over_seconds: arguments.arrive_over.as_secs_f64(),
             hold_seconds: arguments.hold.as_secs_f64(),
             meet: arguments.meet.clone(),

@@ -34,7 +34,7 @@ impl Trial<'_> {
         let launch = Launch {
             io: arguments.io,
             cpus: rig.server_cpus,
-            ranks: self.case.ranks * self.case.jobs,
+            ranks: rig.connections_here(self.case),
             timeout: arguments.timeout,
         };
         let mut server = Server::open(self.spec, &launch)?;
@@ -136,6 +136,7 @@ impl Trial<'_> {
             jobs: (0..jobs).map(job).collect::<Result<_>>()?,
             sources: self.sources(server.address.ip())?,
             ranks: here,
+            ranks_per_node: self.rig.ranks_per_node(self.spec),
             arrive_over: arguments.arrive_over,
             phases_ended: AtomicU64::new(0),
         })
@@ -144,7 +145,7 @@ impl Trial<'_> {
     fn sources(&self, server: IpAddr) -> Result<Vec<IpAddr>> {
         let given = &self.rig.arguments.source;
         if given.is_empty() && server.is_ipv4() && server.is_loopback() {
-            return Ok(self.rig.limits.loopback_sources(self.rig.ranks_here(self.case)));
+            return Ok(self.rig.limits.loopback_sources(self.rig.connections_here(self.case)));
         }
         for source in given {
             ensure!(source.is_ipv4() == server.is_ipv4(), "{source} cannot send to {server}");

@@ -46,8 +46,18 @@ static EPOCH: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::n
 const CASES: [Case; 5] = [
     Case { name: "ADD, a key each", keys_per_thread: 1, contended: false, operation: add },
     Case { name: "ADD, 8,192 keys each", keys_per_thread: 8192, contended: false, operation: add },
-    Case { name: "SET, WAIT, GET, CHECK, 8,192 keys each", keys_per_thread: 8192, contended: false, operation: mixed },
-    Case { name: "SET of a new key", keys_per_thread: OPERATIONS, contended: false, operation: set },
+    Case {
+        name: "SET, WAIT, GET, CHECK, 8,192 keys each",
+        keys_per_thread: 8192,
+        contended: false,
+        operation: mixed,
+    },
+    Case {
+        name: "SET of a new key",
+        keys_per_thread: OPERATIONS,
+        contended: false,
+        operation: set,
+    },
     Case { name: "ADD, one hot counter", keys_per_thread: 1, contended: true, operation: add },
 ];
 
@@ -60,17 +70,21 @@ fn rate(case: &Case, stores: &[Arc<Store>]) -> f64 {
     let start = Barrier::new(stores.len());
     let work = |thread: usize| {
         let owner = if case.contended { 0 } else { thread };
-        let keys: Vec<_> = (0..case.keys_per_thread).map(|key| format!("/default_pg/{owner}/{key}")).collect();
+        let keys: Vec<_> =
+            (0..case.keys_per_thread).map(|key| format!("/default_pg/{owner}/{key}")).collect();
         let mut wakes = Wakes::new();
         start.wait();
         let began = Instant::now();
         for round in 0..OPERATIONS / keys.len() {
-            keys.iter().for_each(|key| (case.operation)(&stores[thread], key.as_bytes(), round, &mut wakes));
+            keys.iter().for_each(|key| {
+                (case.operation)(&stores[thread], key.as_bytes(), round, &mut wakes)
+            });
         }
         began.elapsed()
     };
     let slowest = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..stores.len()).map(|thread| scope.spawn(move || work(thread))).collect();
+        let threads: Vec<_> =
+            (0..stores.len()).map(|thread| scope.spawn(move || work(thread))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).max().unwrap()
     });
     (OPERATIONS * stores.len()) as f64 / slowest.as_secs_f64()
@@ -82,12 +96,19 @@ fn median(mut samples: Vec<f64>) -> f64 {
 }
 
 fn main() {
-    println!("{:40} {:>14} {:>14} {:>7} {:>22}", "", "1 thread, M/s", "2 threads, M/s", "ratio", "ratio, sharing nothing");
+    println!(
+        "{:40} {:>14} {:>14} {:>7} {:>22}",
+        "", "1 thread, M/s", "2 threads, M/s", "ratio", "ratio, sharing nothing"
+    );
     for case in &CASES {
         let run = |_| {
             let shared = new_store();
             // The last is the most that two threads can gain on this host.
-            [rate(case, &[new_store()]), rate(case, &[shared.clone(), shared]), rate(case, &[new_store(), new_store()])]
+            [
+                rate(case, &[new_store()]),
+                rate(case, &[shared.clone(), shared]),
+                rate(case, &[new_store(), new_store()]),
+            ]
         };
         let runs: Vec<_> = (0..RUNS).map(run).collect();
         let figure = |pick: fn(&[f64; 3]) -> f64| median(runs.iter().map(pick).collect());

@@ -1,6 +1,7 @@
 //! Plays ranks over real connections: each rank a task, and the tasks dealt out to threads.
 
 mod link;
+mod node;
 mod task;
 mod timings;
 mod worker;
@@ -29,6 +30,8 @@ pub struct Load {
     pub jobs: Vec<LiveJob>,
     /// Which ranks of each job are played here.
     pub ranks: Range<u32>,
+    /// If given, so many ranks share a relay and its connection.
+    pub ranks_per_node: Option<u32>,
     pub arrive_over: Duration,
     /// Empty to leave the choice to the kernel.
     pub sources: Vec<IpAddr>,
@@ -40,11 +43,13 @@ pub struct LiveJob {
     pub script: Script,
 }
 
-/// Who a rank is, and when and from where it connects.
+/// One connection: whose it is, and when and from where it is made.
 #[derive(Clone, Copy)]
 struct Seat {
     job: usize,
+    /// A node's first rank, and how many it has.
     rank: u32,
+    ranks: u32,
     arrival: Duration,
     source: Option<IpAddr>,
 }
@@ -58,21 +63,32 @@ impl Load {
         self.jobs.len() * self.ranks.len()
     }
 
+    fn seat_count(&self) -> usize {
+        self.jobs.len() * self.ranks.len().div_ceil(self.ranks_per_node.unwrap_or(1) as usize)
+    }
+
+    /// From one rank of a job to the next.
+    fn arrival_gap(&self) -> Duration {
+        self.arrive_over / self.ranks.len() as u32
+    }
+
     /// Jobs take turns, so that they all start at once.
     fn seat(&self, index: usize) -> Seat {
-        let (jobs, rank_count) = (self.jobs.len(), self.rank_count());
-        let rank = self.ranks.start + (index / jobs) as u32;
+        let (jobs, per_seat) = (self.jobs.len(), self.ranks_per_node.unwrap_or(1));
+        let rank = self.ranks.start + (index / jobs) as u32 * per_seat;
         Seat {
             job: index % jobs,
             rank,
-            arrival: self.arrive_over.mul_f64(index as f64 / rank_count as f64),
+            ranks: per_seat.min(self.ranks.end - rank),
+            arrival: self.arrive_over.mul_f64(index as f64 / self.seat_count() as f64),
             source: index.checked_rem(self.sources.len()).map(|turn| self.sources[turn]),
         }
     }
 
     fn blame(&self, seat: Seat) -> String {
         let job = if self.jobs.len() > 1 { format!(" of job {}", seat.job) } else { String::new() };
-        format!("rank {}{job} failed", seat.rank)
+        let node = if self.ranks_per_node.is_some() { "the node of " } else { "" };
+        format!("{node}rank {}{job} failed", seat.rank)
     }
 
     /// From 0 to 1, which is when all are ready.
@@ -128,9 +144,9 @@ impl Storm {
         let orders = watch::Sender::new(Order::Prepare);
         let mut storm = Self { load: Arc::new(load), orders, news, threads: Vec::new() };
         let load = storm.load.clone();
-        for first in 0..threads.min(load.rank_count()) {
+        for first in 0..threads.min(load.seat_count()) {
             let seats =
-                (first..load.rank_count()).step_by(threads).map(|it| load.seat(it)).collect();
+                (first..load.seat_count()).step_by(threads).map(|it| load.seat(it)).collect();
             let (orders, news) = (storm.orders.subscribe(), tell.clone());
             let worker = Worker { load: load.clone(), seats, orders, news };
             let thread = std::thread::Builder::new().name("ranks".into());

@@ -20,15 +20,15 @@ const RETRY_PAUSE_FIRST: Duration = Duration::from_millis(10);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(2);
 /// How late tokio's timers may be on an idle thread. No server is blamed for that.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
-const HANDSHAKE: u8 = 0;
+pub const HANDSHAKE: u8 = 0;
 
 /// What the ranks of one thread share.
 pub struct Crew {
-    load: Arc<Load>,
+    pub load: Arc<Load>,
     ranks: u32,
-    start: Instant,
-    scratch: RefCell<Scratch>,
-    conduit: RefCell<Vec<u8>>,
+    pub start: Instant,
+    pub scratch: RefCell<Scratch>,
+    pub conduit: RefCell<Vec<u8>>,
     pub timings: RefCell<Timings>,
     /// The thread's clocks when the last of its ranks became ready.
     pub time_at_ready: Cell<Option<ThreadTime>>,
@@ -54,7 +54,7 @@ impl Crew {
         let arrival = self.reach(seat.arrival).await;
         self.timings.borrow_mut().enter(&mut stopwatch, HANDSHAKE, arrival);
 
-        let mut pause = RETRY_PAUSE_FIRST;
+        let mut backoff = Backoff::default();
         loop {
             let mut link = dial(job.address, seat.source)?;
             match self.follow(Rank::new(&job.script, seat.rank), &mut link, &mut stopwatch).await {
@@ -63,9 +63,7 @@ impl Crew {
                 outcome => return outcome.map(|()| link),
             }
             drop(link);
-            self.timings.borrow_mut().connect_retries += 1;
-            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            pause = RETRY_PAUSE_MAX.min(2 * pause);
+            backoff.wait(self).await;
         }
     }
 
@@ -84,8 +82,7 @@ impl Crew {
                     self.receive(&mut rank, link).await?;
                 }
                 Action::Signal(Signal::Enter(phase)) => {
-                    self.timings.borrow_mut().enter(stopwatch, phase, self.start.elapsed());
-                    self.load.phases_ended.fetch_add(1, Relaxed);
+                    self.note_phase(stopwatch, phase, self.start.elapsed());
                 }
                 Action::Signal(Signal::Ready) => {
                     last_tick = self.start.elapsed();
@@ -108,7 +105,7 @@ impl Crew {
 
     /// Sleeps until `due`, and returns the time from which to measure. A rank that is late, because
     /// the server or its own thread held it up, is still measured from when it was due.
-    async fn reach(&self, due: Duration) -> Duration {
+    pub async fn reach(&self, due: Duration) -> Duration {
         if self.start.elapsed() >= due {
             return due;
         }
@@ -116,7 +113,12 @@ impl Crew {
         self.start.elapsed().min(due + TIMER_SLACK)
     }
 
-    fn note_ready(&self, stopwatch: &mut Stopwatch, now: Duration) {
+    pub fn note_phase(&self, stopwatch: &mut Stopwatch, phase: u8, now: Duration) {
+        self.timings.borrow_mut().enter(stopwatch, phase, now);
+        self.load.phases_ended.fetch_add(1, Relaxed);
+    }
+
+    pub fn note_ready(&self, stopwatch: &mut Stopwatch, now: Duration) {
         let mut timings = self.timings.borrow_mut();
         timings.ready(stopwatch, now);
         self.load.phases_ended.fetch_add(1, Relaxed);
@@ -153,6 +155,18 @@ impl Crew {
     }
 }
 
+/// The pauses between tries to connect.
+#[derive(Default)]
+pub struct Backoff(Duration);
+
+impl Backoff {
+    pub async fn wait(&mut self, crew: &Crew) {
+        crew.timings.borrow_mut().connect_retries += 1;
+        self.0 = (2 * self.0).clamp(RETRY_PAUSE_FIRST, RETRY_PAUSE_MAX);
+        tokio::time::sleep(self.0.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}
+
 /// For a rank whose script is over.
 pub fn ensure_silent(link: &impl Link) -> Result<()> {
     match link.receive_now(&mut [0])?.map(unless_closed).transpose()? {
@@ -161,7 +175,7 @@ pub fn ensure_silent(link: &impl Link) -> Result<()> {
     }
 }
 
-fn unless_closed(bytes: &[u8]) -> io::Result<&[u8]> {
+pub fn unless_closed(bytes: &[u8]) -> io::Result<&[u8]> {
     if bytes.is_empty() {
         Err(io::Error::other("the store closed the connection"))
     } else {

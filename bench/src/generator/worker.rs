@@ -11,7 +11,7 @@ use tokio::task::{JoinSet, LocalSet};
 use super::link::{Epoll, Link, Uring};
 use super::task::{Crew, ensure_silent};
 use super::timings::Timings;
-use super::{Load, Seat};
+use super::{Load, Seat, node};
 use crate::driver::Driver;
 use crate::host::ThreadTime;
 
@@ -66,11 +66,20 @@ impl Worker {
             return Ok(());
         };
         let time_at_start = ThreadTime::now();
-        let crew = Rc::new(Crew::new(self.load.clone(), self.seats.len() as u32, start));
+        let crew = Rc::new(Crew::new(
+            self.load.clone(),
+            self.seats.iter().map(|it| it.ranks).sum(),
+            start,
+        ));
         let mut tasks = JoinSet::new();
         for &seat in &self.seats {
             let crew = crew.clone();
-            tasks.spawn_local(async move { (seat, crew.play::<L>(seat).await) });
+            match self.load.ranks_per_node {
+                Some(_) => {
+                    tasks.spawn_local(async move { (seat, node::play::<L>(&crew, seat).await) })
+                }
+                None => tasks.spawn_local(async move { (seat, crew.play::<L>(seat).await) }),
+            };
         }
 
         // As in a real job, a rank that is done keeps its connection.

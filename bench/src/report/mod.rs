@@ -41,6 +41,7 @@ pub struct Setup {
     pub load_cpus: Option<Vec<usize>>,
     pub server_cpus: Option<Vec<usize>>,
     pub is_isolated: bool,
+    pub ranks_per_node: Option<u32>,
     pub arrive_over_seconds: f64,
     pub hold_seconds: f64,
     pub meet: Option<String>,

@@ -39,11 +39,16 @@ impl Setup {
         let (io, threads) = (self.generator_io, self.generator_threads);
         let (load, servers) = (on(&self.load_cpus), on(&self.server_cpus));
         let slices = Vec::from_iter(self.slices.iter().map(ToString::to_string)).join(", ");
+        let per_node = self.ranks_per_node.unwrap_or(1);
         let remarks = [
             (self.is_isolated, "In a network namespace of its own.".into()),
             (
                 self.arrive_over_seconds > 0.0,
                 format!("Arrivals over {} s.", self.arrive_over_seconds),
+            ),
+            (
+                self.ranks_per_node.is_some(),
+                format!("{per_node} ranks to a relay, on Muster only."),
             ),
             (!slices.is_empty(), format!("Slices: {slices}.")),
             (self.is_debug_build, "This is a debug build; measure with --release.".into()),

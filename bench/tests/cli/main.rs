@@ -91,6 +91,18 @@ fn every_scenario_runs_as_several_jobs_beside_a_quiet_one() {
 }
 
 #[test]
+fn every_scenario_runs_through_relays_with_one_connection_each() {
+    let scenarios = "boot,gather,fanout,abort,gloo,nccl,torchrun";
+    let load = format!("--scenario {scenarios} --ranks 7 --ranks-per-node 3 --jobs 2 --hold 1s");
+    let small = report(&format!("{load} --threads 2 --arrive-over 20ms"));
+    assert_eq!(small["results"].as_array().unwrap().len(), 7);
+    assert_eq!(small["setup"]["ranks_per_node"], 3);
+
+    let table = printed(bench_under("-n 600", "--ranks 4096 --ranks-per-node 64 --threads 1"));
+    assert!(table.contains("boot, 4096 ranks"), "{table}");
+}
+
+#[test]
 fn jobs_are_leased_where_there_is_an_admin_address_and_share_the_store_elsewhere() {
     let (server, target) = start_musterd();
     let mut standing = muster_client::Client::connect(&target, &Default::default()).unwrap();
@@ -116,6 +128,7 @@ fn a_bad_command_line_is_explained() {
         ("--load-cpus 1023", "core 1023 is not among the usable"),
         ("--server-cpus 3-1", "write it as 0-3,8"),
         ("--slice 3/2", "write it as 2/4"),
+        ("--ranks-per-node 8 --io uring", "plays the ranks on epoll"),
         ("--arrive-over 5m", "--timeout must be longer"),
     ] {
         let Output { status, stderr, .. } = bench(arguments).output().unwrap();
