@@ -128,7 +128,7 @@ impl PyTorch {
             validated: *validated,
             has_store: StoreClient::save(client, saver)?,
             parked: parked.as_ref().map(|wait| saver.wait(wait)),
-            cancelled: saver.retry(cancelled),
+            cancelled: saver.retry(&cancelled.as_deref().cloned()),
             woken_by: woken_by.as_ref().map(|key| saver.key(key)),
         })
     }
@@ -142,7 +142,7 @@ impl PyTorch {
         let saved::PyTorch { validated, has_store, parked, cancelled, woken_by } = from;
         let waits = pytorch::Waits {
             parked: parked.map(|wait| loader.wait(wait, address)).transpose()?,
-            cancelled: loader.retry(cancelled)?,
+            cancelled: loader.retry(cancelled)?.map(Box::new),
             woken_by: woken_by.map(|key| loader.key(key)).transpose()?,
         };
         let client = StoreClient::restore(has_store, loader);

@@ -27,7 +27,7 @@ pub(super) struct Waits {
     pub parked: Option<Wait>,
     /// A key of the wait that was cancelled last, and when that wait began. Some clients wait in
     /// ten-second slices, and an operator wants to know how long they have been at it in all.
-    pub cancelled: Option<(Key, Instant)>,
+    pub cancelled: Option<Box<(Key, Instant)>>,
     /// The key that ended the last wait, until the client acts on it. It may be a queue.
     pub woken_by: Option<Key>,
 }
@@ -250,7 +250,8 @@ impl Waits {
         if self.parked.is_some() {
             return Err(Refusal::Misuse("a second WAIT or BARRIER while one is parked"));
         }
-        let retried = self.cancelled.take().filter(|(key, _)| keys.into_iter().next() == Some(key));
+        let cancelled = self.cancelled.take().map(|boxed| *boxed);
+        let retried = cancelled.filter(|(key, _)| keys.into_iter().next() == Some(key));
         Ok(retried.map_or(cx.now, |(_, since)| since))
     }
 
@@ -276,7 +277,7 @@ impl Waits {
         if let Some(wait) = self.parked.take() {
             let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
             match client.cancel(wait, cx) {
-                true => self.cancelled = retry,
+                true => self.cancelled = retry.map(Box::new),
                 false => cx.outbox.put(&[STOP_WAITING]),
             }
         }

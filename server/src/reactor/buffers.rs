@@ -6,9 +6,11 @@ use crate::dialect::Outbox;
 /// Only buffers this small are kept as spares.
 pub const SPARE_BYTES_MAX: usize = 2048;
 const SPARES_MAX: usize = 1024;
-/// An inbox doubles up to this size. From there it grows by a quarter, so that a large request is
-/// not charged twice over.
-const DOUBLING_BYTES_MAX: usize = 1 << 20;
+/// An inbox starts at the size of what it is given, since in a storm every connection has one. It
+/// doubles up to this size, and from there grows by a quarter.
+const DOUBLING_BYTES_MAX: usize = 16 << 10;
+/// An inbox gives up its served front once that is this long.
+const SERVED_BYTES_MAX: usize = 1 << 20;
 
 /// Bytes received and not yet served.
 #[derive(Debug, Default)]
@@ -45,7 +47,7 @@ impl Inbox {
         let (needed, capacity) = (self.bytes.len() + more, self.bytes.capacity());
         match capacity {
             _ if needed <= capacity => capacity,
-            ..DOUBLING_BYTES_MAX => needed.max(capacity * 2).max(256),
+            ..DOUBLING_BYTES_MAX => needed.max(capacity * 2),
             _ => needed.max(capacity + capacity / 4),
         }
     }
@@ -66,7 +68,7 @@ impl Inbox {
                 bytes.clear();
                 spares.inboxes.push(bytes);
             }
-        } else if self.start >= DOUBLING_BYTES_MAX.max(self.unserved().len()) {
+        } else if self.start >= SERVED_BYTES_MAX.max(self.unserved().len()) {
             *self = Self { bytes: self.unserved().to_vec(), start: 0 };
         }
     }

@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// the job that fills the server is refused before its small neighbours are.
 const RESERVE_DIVISOR: u64 = 8;
 const SMALL_JOB_DIVISOR: u64 = 64;
+/// What a [`Charge`] can hold, and so the limit of an account that has none.
+const AMOUNT_MAX: u64 = u64::MAX >> 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
@@ -21,7 +23,11 @@ pub enum Resource {
     Waits,
 }
 
-const RESOURCES: usize = Resource::Waits as usize + 1;
+impl Resource {
+    const ALL: [Self; 5] = [Self::Jobs, Self::Connections, Self::Keys, Self::Bytes, Self::Waits];
+}
+
+const RESOURCES: usize = Resource::ALL.len();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -100,7 +106,7 @@ impl Account {
         amount: usize,
     ) -> Result<Charge, OverQuota> {
         self.take(resource, amount)?;
-        Ok(Charge { account: self.clone(), resource, amount })
+        Ok(Charge { account: self.clone(), held: Charge::pack(resource, amount) })
     }
 
     /// For the store's own entries, which are too many to carry a [`Charge`] each.
@@ -115,7 +121,7 @@ impl Account {
         amount: u64,
         job_holds: u64,
     ) -> Result<(), OverQuota> {
-        let limit = self.limits[resource as usize].load(Relaxed);
+        let limit = self.limits[resource as usize].load(Relaxed).min(AMOUNT_MAX);
         let keeps_reserve = (self.scope, resource) == (Scope::Server, Resource::Bytes)
             && job_holds > limit / SMALL_JOB_DIVISOR;
         let ceiling = if keeps_reserve { limit - limit / RESERVE_DIVISOR } else { limit };
@@ -143,29 +149,41 @@ impl Account {
 #[derive(Debug)]
 pub struct Charge {
     account: Arc<Account>,
-    resource: Resource,
-    amount: usize,
+    /// The amount, and the resource in the lowest byte. Each rank has five charges or so, and
+    /// padding would be a third of them.
+    held: u64,
 }
 
 impl Charge {
+    fn pack(resource: Resource, amount: usize) -> u64 {
+        (amount as u64) << 8 | resource as u64
+    }
+
+    fn resource(&self) -> Resource {
+        Resource::ALL[usize::from(self.held as u8)]
+    }
+
+    #[inline]
     pub fn amount(&self) -> usize {
-        self.amount
+        (self.held >> 8) as usize
     }
 
     /// Shrinking always succeeds. A refused growth leaves the charge as it was.
+    #[inline]
     pub fn resize(&mut self, amount: usize) -> Result<(), OverQuota> {
-        if amount > self.amount {
-            self.account.take(self.resource, amount - self.amount)?;
-            self.amount = amount;
+        if amount > self.amount() {
+            self.account.take(self.resource(), amount - self.amount())?;
+            self.held = Self::pack(self.resource(), amount);
         }
         self.shrink_to(amount);
         Ok(())
     }
 
+    #[inline]
     pub fn shrink_to(&mut self, amount: usize) {
-        if amount < self.amount {
-            self.account.give_back(self.resource, self.amount - amount);
-            self.amount = amount;
+        if amount < self.amount() {
+            self.account.give_back(self.resource(), self.amount() - amount);
+            self.held = Self::pack(self.resource(), amount);
         }
     }
 }

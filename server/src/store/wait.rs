@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ahash::HashSet;
+use ahash::{HashSet, HashSetExt};
 
 use super::claim::{self, Claim, Tick};
 use super::entry::Entry;
@@ -109,7 +109,7 @@ impl Filing {
                 if keys_max >= claim::KEYS_MAX as usize {
                     return Err(StoreError::Overflow);
                 }
-                self.listed = (keys_max > 1).then(HashSet::default);
+                self.listed = (keys_max > 1).then(|| HashSet::with_capacity(keys_max));
                 self.wait.insert(Wait::new(store, self.address, self.since, keys_max)?)
             }
         };

@@ -12,9 +12,9 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 pub const GROUP: u16 = 0;
 /// A power of two, as the kernel requires. Buffers return in the poll that filled them, so the
-/// ring need only cover one batch of completions.
-const BUFFERS: u16 = 512;
-const BUFFER_BYTES: usize = 8 << 10;
+/// ring need only cover one batch of completions. Small requests touch one page of each.
+const BUFFERS: u16 = 256;
+const BUFFER_BYTES: usize = 16 << 10;
 
 const ENTRIES_BYTES: usize = BUFFERS as usize * size_of::<BufRingEntry>();
 const MAPPING_BYTES: usize = ENTRIES_BYTES + BUFFERS as usize * BUFFER_BYTES;
