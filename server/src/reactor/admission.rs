@@ -28,14 +28,10 @@ impl Reactor {
         }
     }
 
-    /// A small job stays at home, where its requests are served in the order of their arrival and
-    /// no wake-up crosses cores. A large one needs the cores more.
     fn reactor_for_newcomer(&mut self, lane: usize) -> usize {
         let lane = &mut self.lanes[lane];
-        let is_large =
-            lane.job.account.used(Resource::Connections) > self.shared.spread_after as u64;
         match &mut lane.listener {
-            Some(listener) if is_large && lane.job.charter.options.spread => {
+            Some(listener) if self.shared.is_spread(&lane.job) => {
                 let handles = &self.shared.handles;
                 let mut in_turn =
                     (1..=handles.len()).map(|n| (listener.dealt_to + n) % handles.len());

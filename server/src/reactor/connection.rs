@@ -2,11 +2,11 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use super::buffers::{Inbox, SPARE_BYTES_MAX};
-use super::driver::ReceiveMode;
+use super::driver::{Driver, ReceiveMode};
 use super::handle::Admitted;
 use super::tls::Tls;
 use super::token::Token;
@@ -41,8 +41,8 @@ pub enum Phase {
 pub enum Receiving {
     No,
     Yes,
-    /// In line for the buffer ring.
-    Starved,
+    /// For the buffer ring, or for its job to catch up.
+    InLine,
 }
 
 /// Why no more input will come. What came before it is still served.
@@ -89,6 +89,8 @@ pub struct Connection {
     pub inbox: Inbox,
     pub receiving: Receiving,
     pub received_at: Instant,
+    /// Its part of its lane's backlog.
+    pub unvisited: u32,
     pub input_end: Option<InputEnd>,
     /// It has sent faster than it was served, and gets one buffer at a time until it has drained.
     pub throttled: bool,
@@ -125,6 +127,7 @@ impl Connection {
             inbox: Inbox::default(),
             receiving: Receiving::No,
             received_at: now,
+            unvisited: 0,
             input_end: None,
             throttled: false,
             hungry: true,
@@ -168,6 +171,12 @@ impl Connection {
         let is_one_large_request = self.hungry && unserved >= UNSERVED_BYTES_MAX;
         let is_rationed = self.throttled && !is_one_large_request;
         Some(if is_rationed { ReceiveMode::Once } else { ReceiveMode::Stream })
+    }
+
+    #[inline]
+    pub fn start_receiving(&mut self, driver: &mut impl Driver, mode: ReceiveMode) {
+        self.receiving = Receiving::Yes;
+        driver.receive(self.token, self.socket.as_fd(), mode);
     }
 
     /// Whether its peer is too far behind in reading, given `filling` more bytes of replies.

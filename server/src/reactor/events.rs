@@ -49,6 +49,9 @@ impl Events for Reactor {
         }
         connection.note_arrival(self.now);
         self.lanes.enqueue(connection);
+        let counted = connection.unvisited.saturating_add(bytes.len() as u32);
+        self.lanes[connection.lane].intake.backlog += (counted - connection.unvisited) as usize;
+        connection.unvisited = counted;
 
         let footprint = connection.inbox.prepare(bytes.len(), &mut self.spares);
         if let Err(over) = connection.settle(footprint) {
@@ -68,7 +71,7 @@ impl Events for Reactor {
         connection.receiving = Receiving::No;
         let error = match end {
             ReceiveEnd::Starved if connection.takes_input() => {
-                connection.receiving = Receiving::Starved;
+                connection.receiving = Receiving::InLine;
                 return self.starved.push_back(token);
             }
             ReceiveEnd::Starved | ReceiveEnd::Stopped => return self.lanes.enqueue(connection),

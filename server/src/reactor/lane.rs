@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::connection::Connection;
 use super::dials::Dials;
+use super::intake::Intake;
 use crate::jobs::{Job, JobId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +40,7 @@ pub struct Lane {
     pub ready: VecDeque<usize>,
     /// How many turns in a row the first of them has used up.
     pub streak: u32,
+    pub intake: Intake,
     pub dials: Dials,
     /// Set once the job has ended, and dropped with the lane to tell whoever ended it.
     pub ending: Option<Sender<()>>,
@@ -66,6 +68,7 @@ impl Lanes {
                 members: HashSet::default(),
                 ready: VecDeque::new(),
                 streak: 0,
+                intake: Intake::default(),
                 dials: Dials::default(),
                 ending: None,
                 in_rotation: false,
@@ -111,7 +114,8 @@ impl Lanes {
     /// Sends a lane with work left to the back of the rotation, and removes one that is empty.
     pub fn end_turn(&mut self, index: usize) {
         let lane = &mut self.lanes[index];
-        lane.in_rotation = !lane.ready.is_empty() || lane.dials.can_start();
+        lane.in_rotation =
+            !lane.ready.is_empty() || lane.dials.can_start() || lane.intake.is_rationed();
         if lane.in_rotation {
             self.rotation.push_back(index);
         } else if lane.members.is_empty() && lane.dials.is_empty() && lane.listener.is_none() {

@@ -13,6 +13,7 @@ mod events;
 mod handle;
 mod handover;
 mod health;
+mod intake;
 mod lane;
 mod mail;
 mod mailbox;
@@ -50,6 +51,8 @@ pub use stats::{Durations, Stats};
 use token::Token;
 
 use crate::dialect::Effects;
+use crate::jobs::Job;
+use crate::store::Resource;
 
 /// What is the same for every reactor.
 struct Shared {
@@ -59,6 +62,15 @@ struct Shared {
     own_ports: OwnPorts,
     #[cfg(feature = "sabotage")]
     victims: sabotage::Victims,
+}
+
+impl Shared {
+    /// A small job stays at home, where its requests are served in the order of their arrival and
+    /// no wake-up crosses cores. A large one needs the cores more.
+    fn is_spread(&self, job: &Job) -> bool {
+        job.charter.options.spread
+            && job.account.used(Resource::Connections) > self.spread_after as u64
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

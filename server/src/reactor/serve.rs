@@ -1,5 +1,6 @@
 //! One visit to one connection: serve its requests, send its replies, and move it towards closing.
 
+use std::mem::take;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,8 @@ impl Reactor {
         budget: &mut Budget,
     ) -> Visit {
         budget.spend(VISIT_STEPS);
+        let connection = &mut self.connections[index];
+        self.lanes[connection.lane].intake.backlog -= take(&mut connection.unvisited) as usize;
         let mut visit = Visit::Done;
         if self.connections[index].phase == Phase::Serving {
             visit = self.serve(index, must_yield, budget);
@@ -147,7 +150,7 @@ impl Reactor {
     }
 
     fn carry_out_effects(&mut self, index: usize) {
-        let mut effects = std::mem::take(&mut self.effects.socket);
+        let mut effects = take(&mut self.effects.socket);
         for effect in effects.drain(..) {
             let connection = &mut self.connections[index];
             match effect {
@@ -186,7 +189,7 @@ impl Reactor {
             }
             return connection.discard_output();
         }
-        let outbox = match (std::mem::take(&mut connection.sending), &mut connection.tls) {
+        let outbox = match (take(&mut connection.sending), &mut connection.tls) {
             (Sending::Resting(outbox), _) => Some(outbox),
             (Sending::No, None) => connection.outbox.take(),
             (Sending::No, Some(tls)) => tls.seal(&mut connection.outbox, &mut self.spares),
@@ -198,14 +201,6 @@ impl Reactor {
         budget.spend_on_bytes(unsent.min(SEND_BYTES_MAX));
         connection.sending = Sending::WithDriver { unsent, footprint };
         driver.send(connection.token, connection.socket.as_fd(), outbox);
-    }
-
-    pub(super) fn receive(&mut self, driver: &mut impl Driver, index: usize) {
-        let connection = &mut self.connections[index];
-        if let Some(mode) = connection.next_receive() {
-            connection.receiving = Receiving::Yes;
-            driver.receive(connection.token, connection.socket.as_fd(), mode);
-        }
     }
 
     /// Closes the connection once it has sent all that it can and the kernel has let go of it.

@@ -48,6 +48,7 @@ impl Reactor {
 
     fn serve_lane(&mut self, driver: &mut impl Driver, lane: usize, budget: &mut Budget) {
         self.tend_listener(driver, lane);
+        self.regulate_intake(driver, lane, budget);
         while !budget.is_spent() {
             if self.lanes[lane].dials.can_start() {
                 budget.spend(DIAL_STEPS);

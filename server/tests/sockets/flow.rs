@@ -2,6 +2,8 @@
 
 use std::thread;
 
+use muster_wire::pytorch::READY;
+
 use crate::harness::{Client, Setup, all_at_once, eventually, noise, request};
 
 in_every_setup!(
@@ -14,6 +16,8 @@ in_every_setup!(
     a_firehose_is_served_in_order_in_bounded_memory,
     more_input_at_once_than_the_buffer_ring_holds_loses_nothing,
 );
+
+on_both_drivers!(a_large_job_that_outruns_its_reactor_waits_in_its_sockets);
 
 const MIB: usize = 1 << 20;
 /// One receive can bring the whole 4 MiB buffer ring before it is stopped, and an inbox has slack.
@@ -132,4 +136,22 @@ fn more_input_at_once_than_the_buffer_ring_holds_loses_nothing(setup: Setup) {
         let neighbour = (rank + 1) % 96;
         assert!(client.get(&neighbour.to_string()) == value(neighbour));
     });
+}
+
+fn a_large_job_that_outruns_its_reactor_waits_in_its_sockets(setup: Setup) {
+    // A server that took in the 50 MB as fast as it came would refuse ranks for want of memory.
+    let server = setup.start_with(|settings| {
+        (settings.reactors, settings.spread_after) = (1, 1);
+        settings.memory_max = 24 * MIB as u64;
+    });
+    let mut ranks = server.ranks::<256>();
+    let key = "k".repeat(90);
+    let long_check = request().check(&vec![&key; 2000]).add("n", 1).take();
+    ranks[0].send(request().set(&key, "v")).sync();
+    ranks.iter_mut().for_each(|rank| rank.write(&long_check));
+
+    let mut counts = ranks.each_mut().map(|rank| (rank.byte(), rank.number()));
+    counts.sort_unstable();
+    assert_eq!(counts, std::array::from_fn(|rank| (READY, rank as i64 + 1)));
+    ranks.iter_mut().for_each(Client::sync);
 }

@@ -35,6 +35,7 @@ impl Connection {
             inbox,
             receiving: _,
             received_at: _,
+            unvisited: _,
             input_end,
             throttled: _,
             hungry: _,

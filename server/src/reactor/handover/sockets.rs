@@ -34,6 +34,7 @@ impl Standstill {
                 streak: _,
                 dials: its_dials,
                 ending: _,
+                intake: _,
                 in_rotation: _,
             } = &reactor.lanes[lane];
             if let Some(Listener { socket, accepting: _, dealt_to: _ }) = listener {
