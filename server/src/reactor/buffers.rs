@@ -6,9 +6,6 @@ use crate::dialect::Outbox;
 /// Only buffers this small are kept as spares.
 pub const SPARE_BYTES_MAX: usize = 2048;
 const SPARES_MAX: usize = 1024;
-/// An inbox starts at the size of what it is given, since in a storm every connection has one. It
-/// doubles up to this size, and from there grows by a quarter.
-const DOUBLING_BYTES_MAX: usize = 16 << 10;
 /// An inbox gives up its served front once that is this long.
 const SERVED_BYTES_MAX: usize = 1 << 20;
 
@@ -45,11 +42,8 @@ impl Inbox {
             self.start = 0;
         }
         let (needed, capacity) = (self.bytes.len() + more, self.bytes.capacity());
-        match capacity {
-            _ if needed <= capacity => capacity,
-            ..DOUBLING_BYTES_MAX => needed.max(capacity * 2),
-            _ => needed.max(capacity + capacity / 4),
-        }
+        // Little slack, since in a storm every connection has an inbox, and all of it is charged.
+        if needed <= capacity { capacity } else { needed.max(capacity + capacity / 4) }
     }
 
     /// `footprint` is what [`Inbox::prepare`] returned for these bytes.

@@ -9,6 +9,7 @@ mod claim;
 mod counter;
 mod entry;
 mod handover;
+mod key;
 mod queue;
 mod survey;
 #[cfg(test)]
@@ -28,14 +29,12 @@ pub use account::{Account, Charge, OverQuota, Resource, Scope};
 pub use barrier::Arrival;
 use entry::Entry;
 pub use handover::{Loader, Saver};
+pub use key::Key;
 pub use survey::{BarrierView, Parked};
 pub use value::Value;
 pub use values::Swap;
 pub use wait::{Departure, Filing, Wait};
 pub use waiter::{Address, Satisfied, Wakes};
-
-/// A key's name. Waits hold on to the map's own copy.
-pub type Key = Arc<[u8]>;
 
 /// A shard is also the unit of rehashing and of listing, so even a host with few cores wants
 /// enough of them to keep those short.

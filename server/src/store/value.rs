@@ -3,6 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use triomphe::ThinArc;
+
 use super::account::{Account, Charge, OverQuota, Resource};
 
 /// Holds any `i64` in decimal, so counters never allocate, and keeps a [`Value`] at 24 bytes.
@@ -15,12 +17,17 @@ pub struct Value(Repr);
 
 #[derive(Clone)]
 enum Repr {
-    Inline { length: u8, bytes: [u8; INLINE_BYTES_MAX] },
-    Shared(Arc<Blob>),
+    Inline {
+        length: u8,
+        bytes: [u8; INLINE_BYTES_MAX],
+    },
+    // The charge lives with the bytes, so a value that was overwritten stays paid for until the
+    // last reply that holds it has been sent.
+    Fixed(ThinArc<Charge, u8>),
+    /// It has been appended to, and has room for more.
+    Growing(Arc<Blob>),
 }
 
-/// The charge lives with the bytes, so a value that was overwritten stays paid for until the last
-/// reply that holds it has been sent.
 struct Blob {
     bytes: Vec<u8>,
     charge: Charge,
@@ -28,7 +35,11 @@ struct Blob {
 
 impl Value {
     pub fn new(bytes: &[u8], account: &Arc<Account>) -> Result<Self, OverQuota> {
-        Self::join(bytes, &[], account)
+        if bytes.len() <= INLINE_BYTES_MAX {
+            return Ok(Self::inline(bytes, &[]));
+        }
+        let charge = account.charge(Resource::Bytes, bytes.len() + BLOB_OVERHEAD_BYTES)?;
+        Ok(Self(Repr::Fixed(ThinArc::from_header_and_slice(charge, bytes))))
     }
 
     pub fn from_number(number: i64) -> Self {
@@ -49,12 +60,12 @@ impl Value {
             return Ok(Self::inline(head, tail));
         }
         let charge = account.charge(Resource::Bytes, length + BLOB_OVERHEAD_BYTES)?;
-        Ok(Self(Repr::Shared(Arc::new(Blob { bytes: [head, tail].concat(), charge }))))
+        Ok(Self(Repr::Growing(Arc::new(Blob { bytes: [head, tail].concat(), charge }))))
     }
 
     /// Grows in place, by a fixed factor, unless a reader still holds the old bytes.
     pub fn append(&mut self, tail: &[u8], account: &Arc<Account>) -> Result<(), OverQuota> {
-        if let Repr::Shared(shared) = &mut self.0
+        if let Repr::Growing(shared) = &mut self.0
             && let Some(Blob { bytes, charge }) = Arc::get_mut(shared)
         {
             let needed = bytes.len() + tail.len();
@@ -72,7 +83,7 @@ impl Value {
 
     /// Whether a clone would refer to the same bytes instead of copying them.
     pub fn is_shared(&self) -> bool {
-        matches!(self.0, Repr::Shared(_))
+        !matches!(self.0, Repr::Inline { .. })
     }
 }
 
@@ -83,7 +94,8 @@ impl Deref for Value {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Repr::Inline { length, bytes } => &bytes[..usize::from(*length)],
-            Repr::Shared(blob) => &blob.bytes,
+            Repr::Fixed(shared) => &shared.slice,
+            Repr::Growing(blob) => &blob.bytes,
         }
     }
 }

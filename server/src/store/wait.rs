@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ahash::{HashSet, HashSetExt};
+use smallvec::SmallVec;
 
 use super::claim::{self, Claim, Tick};
 use super::entry::Entry;
@@ -20,7 +21,7 @@ const LISTING_BYTES: usize = 32;
 pub struct Wait {
     pub(super) waiter: Arc<Waiter>,
     /// The keys it was listed on, so that leaving costs no more than arriving did.
-    pub(super) keys: Vec<Key>,
+    pub(super) keys: SmallVec<[Key; 2]>,
     /// For a barrier, the key's version with this arrival counted.
     pub(super) arrival_version: Option<u64>,
     pub(super) parked_at: Instant,
@@ -39,7 +40,7 @@ impl Wait {
             bytes: store.account.charge(Resource::Bytes, Self::cost(keys_max))?,
             _counted: store.account.charge(Resource::Waits, 1)?,
             waiter: Arc::new(Waiter { claim: Claim::filing(), address, since }),
-            keys: Vec::with_capacity(keys_max),
+            keys: SmallVec::with_capacity(keys_max),
             arrival_version: None,
             parked_at: since,
         })

@@ -88,7 +88,7 @@ impl Survey {
             });
         }
         // Hash order would make two diagnoses of one state differ.
-        survey.awaited.sort_unstable_by(|a, b| (a.1.oldest, &a.0).cmp(&(b.1.oldest, &b.0)));
+        survey.awaited.sort_unstable_by(|a, b| (a.1.oldest, &*a.0).cmp(&(b.1.oldest, &*b.0)));
         survey
     }
 
