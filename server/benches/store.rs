@@ -9,7 +9,7 @@ use std::time::Instant;
 use musterd::store::{Account, Address, Filing, Scope, Store, Wakes};
 
 const RUNS: usize = 9;
-const OPERATIONS: usize = 1 << 20;
+const OPERATIONS: usize = 1 << 19;
 
 struct Case {
     name: &'static str,

@@ -329,10 +329,10 @@ fn a_long_list_of_networks_is_charged_to_the_tenant() {
 #[test]
 fn a_wait_that_was_given_up_does_not_keep_a_long_key_alive() {
     let (mut incidents, now) = (incidents::Incidents::default(), Instant::now());
-    let key = crate::store::Key::from(vec![b'k'; 64 << 10]);
+    let key = crate::store::Key::from(&vec![b'k'; 64 << 10][..]);
     let given_up = GivenUp { waited: MINUTE, timed_out: true, is_barrier: false };
     (0..2).for_each(|_| incidents.record_given_up(&key, given_up, now));
-    assert_eq!((Arc::strong_count(&key), incidents.given_up.incidents[0].count), (1, 2));
+    assert_eq!((key.holders(), incidents.given_up.incidents[0].count), (1, 2));
 }
 
 #[test]

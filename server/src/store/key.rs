@@ -10,6 +10,13 @@ use triomphe::ThinArc;
 #[derive(Clone)]
 pub struct Key(ThinArc<(), u8>);
 
+#[cfg(test)]
+impl Key {
+    pub fn holders(&self) -> usize {
+        ThinArc::strong_count(&self.0)
+    }
+}
+
 impl From<&[u8]> for Key {
     fn from(name: &[u8]) -> Self {
         Self(ThinArc::from_header_and_slice((), name))

@@ -16,7 +16,10 @@ use super::{
 };
 use crate::dialect::Outbox;
 
-const READ_BYTES_MAX: usize = 64 << 10;
+/// As much as a multishot receive takes. In smaller reads, many long requests would advance in
+/// step, and all be in memory at once.
+const READ_BYTES_MAX: usize = 512 << 10;
+const READ_ONCE_BYTES_MAX: usize = 64 << 10;
 /// Connections taken from one listener in one poll.
 const ACCEPTS_MAX: usize = 1024;
 
@@ -191,6 +194,10 @@ impl Watched {
     /// Returns how many bytes it delivered.
     fn read(&mut self, buffer: &mut [u8], events: &mut impl Events) -> usize {
         let Some(mode) = self.receive else { return 0 };
+        let buffer = match mode {
+            ReceiveMode::Stream => buffer,
+            ReceiveMode::Once => &mut buffer[..READ_ONCE_BYTES_MAX],
+        };
         let (length, end) = match net::recv(borrow(self.socket), &mut *buffer, RecvFlags::empty()) {
             Ok((0, _)) => (0, Some(ReceiveEnd::EndOfStream)),
             Ok((length, _)) => {
