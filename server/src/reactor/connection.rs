@@ -89,8 +89,8 @@ pub struct Connection {
     pub inbox: Inbox,
     pub receiving: Receiving,
     pub received_at: Instant,
-    /// Its part of its lane's backlog.
-    pub unvisited: u32,
+    /// How much of its inbox its lane's intake knows of.
+    pub counted_input: u32,
     pub input_end: Option<InputEnd>,
     /// It has sent faster than it was served, and gets one buffer at a time until it has drained.
     pub throttled: bool,
@@ -127,7 +127,7 @@ impl Connection {
             inbox: Inbox::default(),
             receiving: Receiving::No,
             received_at: now,
-            unvisited: 0,
+            counted_input: 0,
             input_end: None,
             throttled: false,
             hungry: true,

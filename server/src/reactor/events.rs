@@ -49,9 +49,6 @@ impl Events for Reactor {
         }
         connection.note_arrival(self.now);
         self.lanes.enqueue(connection);
-        let counted = connection.unvisited.saturating_add(bytes.len() as u32);
-        self.lanes[connection.lane].intake.backlog += (counted - connection.unvisited) as usize;
-        connection.unvisited = counted;
 
         let footprint = connection.inbox.prepare(bytes.len(), &mut self.spares);
         if let Err(over) = connection.settle(footprint) {
@@ -59,6 +56,7 @@ impl Events for Reactor {
             return Flow::Enough;
         }
         connection.inbox.extend(bytes, footprint);
+        self.lanes[connection.lane].intake.recount(connection);
         if connection.inbox.unserved().len() < UNSERVED_BYTES_MAX {
             return Flow::More;
         }

@@ -10,27 +10,29 @@
 use std::collections::VecDeque;
 
 use super::Reactor;
-use super::connection::{Phase, Receiving};
+use super::connection::{Connection, Phase, Receiving};
 use super::driver::Driver;
+use super::lane::Lane;
 use super::token::Token;
 use crate::dialect::Budget;
 
-/// A job is behind once this much is waiting for its turn, on one reactor.
-const BEHIND_BYTES_MIN: usize = 4 << 20;
-/// Or this much for each connection if that is more, so that stopping them all is worth its cost.
-const BEHIND_BYTES_PER_CONNECTION: usize = 2 << 10;
-const CAUGHT_UP_BYTES: usize = 512 << 10;
-const RESTARTS_PER_TURN: usize = 16;
+/// A job is behind once its inboxes on one reactor have grown by this much.
+const GROWTH_BYTES_MIN: usize = 4 << 20;
+/// Or by this much for each connection if that is more, so that stopping them all is worth its cost.
+const GROWTH_BYTES_PER_CONNECTION: usize = 2 << 10;
+const RESTARTS_PER_TURN_MAX: usize = 16;
 /// What the kernel's search for a receive costs, in the budget's steps.
 const STOP_STEPS: usize = 10;
 
 #[derive(Default)]
 pub struct Intake {
-    /// Bytes that have come since their connections were last visited.
-    pub backlog: usize,
+    unserved: usize,
+    /// The least of that since the job last fell behind. Growth counts from here, since a request
+    /// that is never finished stays for as long as its client does.
+    unserved_floor: usize,
     is_behind: bool,
     to_stop: Vec<usize>,
-    /// Connections that are waiting to receive again, oldest first.
+    /// Connections that are waiting to receive again.
     held: VecDeque<Token>,
 }
 
@@ -41,42 +43,57 @@ impl Intake {
         self.is_behind || !self.held.is_empty()
     }
 
-    pub fn hold(&mut self, token: Token) {
-        self.held.push_back(token);
+    /// Call when the connection's inbox may have changed. Returns whether it has shrunk.
+    #[inline]
+    pub fn recount(&mut self, connection: &mut Connection) -> bool {
+        let now = connection.inbox.unserved().len().try_into().unwrap_or(u32::MAX);
+        let before = std::mem::replace(&mut connection.counted_input, now);
+        self.unserved = self.unserved - before as usize + now as usize;
+        now < before
     }
 }
 
 impl Reactor {
-    pub(super) fn regulate_intake(
+    /// Begins a lane's turn. Returns whether every receive that was to be stopped had been already.
+    pub(super) fn stem_intake(
         &mut self,
         driver: &mut impl Driver,
         index: usize,
         budget: &mut Budget,
-    ) {
-        let lane = &mut self.lanes[index];
-        let intake = &mut lane.intake;
-        if intake.backlog <= CAUGHT_UP_BYTES {
-            (intake.is_behind, intake.to_stop) = (false, Vec::new());
-            for _ in 0..RESTARTS_PER_TURN {
-                let Some(token) = self.lanes[index].intake.held.pop_front() else { break };
-                self.restart_receiving(driver, token);
+    ) -> bool {
+        let Lane { intake, members, job, .. } = &mut self.lanes[index];
+        intake.unserved_floor = intake.unserved_floor.min(intake.unserved);
+        let growth_max = GROWTH_BYTES_MIN.max(members.len() * GROWTH_BYTES_PER_CONNECTION);
+        if intake.unserved - intake.unserved_floor > growth_max && self.shared.is_spread(job) {
+            (intake.is_behind, intake.unserved_floor) = (true, intake.unserved);
+            if intake.to_stop.is_empty() {
+                intake.to_stop = members.iter().copied().collect();
             }
-            return;
         }
-        let bound = BEHIND_BYTES_MIN.max(lane.members.len() * BEHIND_BYTES_PER_CONNECTION);
-        if !intake.is_behind && intake.backlog > bound && self.shared.is_spread(&lane.job) {
-            (intake.is_behind, intake.to_stop) = (true, lane.members.iter().copied().collect());
-        }
+        let was_done = intake.to_stop.is_empty();
         while !budget.is_spent()
             && let Some(member) = intake.to_stop.pop()
         {
             budget.spend(STOP_STEPS);
             // It may have closed since, and its place may be another job's.
-            let connection = self.connections.get(member).filter(|it| it.lane == index);
-            connection
-                .filter(|it| it.receiving == Receiving::Yes && it.phase == Phase::Serving)
-                .into_iter()
-                .for_each(|connection| driver.stop_receiving(connection.token));
+            if let Some(it) = self.connections.get(member)
+                && (it.lane, it.receiving, it.phase) == (index, Receiving::Yes, Phase::Serving)
+            {
+                driver.stop_receiving(it.token);
+            }
+        }
+        was_done
+    }
+
+    /// Ends a lane's turn. Fewer come in than were served, so the backlog falls and the line moves.
+    pub(super) fn resume_intake(&mut self, driver: &mut impl Driver, index: usize, visits: usize) {
+        let lane = &mut self.lanes[index];
+        let has_caught_up = lane.ready.is_empty();
+        lane.intake.is_behind &= !has_caught_up;
+        let restarts = if has_caught_up { usize::MAX } else { visits.div_ceil(2) };
+        for _ in 0..restarts.min(RESTARTS_PER_TURN_MAX) {
+            let Some(token) = self.lanes[index].intake.held.pop_front() else { break };
+            self.restart_receiving(driver, token);
         }
     }
 
@@ -84,17 +101,21 @@ impl Reactor {
     #[inline]
     pub(super) fn receive(&mut self, driver: &mut impl Driver, index: usize) {
         let connection = &mut self.connections[index];
-        let Some(mode) = connection.next_receive() else { return };
         let intake = &mut self.lanes[connection.lane].intake;
-        if intake.is_rationed() {
-            connection.receiving = Receiving::InLine;
-            return intake.hold(connection.token);
+        let was_served = intake.recount(connection);
+        let Some(mode) = connection.next_receive() else { return };
+        if !intake.is_rationed() {
+            return connection.start_receiving(driver, mode);
         }
-        connection.start_receiving(driver, mode);
+        connection.receiving = Receiving::InLine;
+        // Finishing a request frees its memory, so that comes before starting another.
+        match connection.hungry && connection.counted_input > 0 && !was_served {
+            true => intake.held.push_front(connection.token),
+            false => intake.held.push_back(connection.token),
+        }
     }
 
-    /// For a connection that has come to the front of a line.
-    pub(super) fn restart_receiving(&mut self, driver: &mut impl Driver, token: Token) {
+    fn restart_receiving(&mut self, driver: &mut impl Driver, token: Token) {
         let Some(connection) = Self::find(&mut self.connections, token) else { return };
         connection.receiving = Receiving::No;
         if let Some(mode) = connection.next_receive() {

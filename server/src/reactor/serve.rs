@@ -1,6 +1,5 @@
 //! One visit to one connection: serve its requests, send its replies, and move it towards closing.
 
-use std::mem::take;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -42,8 +41,6 @@ impl Reactor {
         budget: &mut Budget,
     ) -> Visit {
         budget.spend(VISIT_STEPS);
-        let connection = &mut self.connections[index];
-        self.lanes[connection.lane].intake.backlog -= take(&mut connection.unvisited) as usize;
         let mut visit = Visit::Done;
         if self.connections[index].phase == Phase::Serving {
             visit = self.serve(index, must_yield, budget);
@@ -150,7 +147,7 @@ impl Reactor {
     }
 
     fn carry_out_effects(&mut self, index: usize) {
-        let mut effects = take(&mut self.effects.socket);
+        let mut effects = std::mem::take(&mut self.effects.socket);
         for effect in effects.drain(..) {
             let connection = &mut self.connections[index];
             match effect {
@@ -189,7 +186,7 @@ impl Reactor {
             }
             return connection.discard_output();
         }
-        let outbox = match (take(&mut connection.sending), &mut connection.tls) {
+        let outbox = match (std::mem::take(&mut connection.sending), &mut connection.tls) {
             (Sending::Resting(outbox), _) => Some(outbox),
             (Sending::No, None) => connection.outbox.take(),
             (Sending::No, Some(tls)) => tls.seal(&mut connection.outbox, &mut self.spares),

@@ -48,7 +48,8 @@ impl Reactor {
 
     fn serve_lane(&mut self, driver: &mut impl Driver, lane: usize, budget: &mut Budget) {
         self.tend_listener(driver, lane);
-        self.regulate_intake(driver, lane, budget);
+        let has_stemmed = self.stem_intake(driver, lane, budget);
+        let mut visits = 0;
         while !budget.is_spent() {
             if self.lanes[lane].dials.can_start() {
                 budget.spend(DIAL_STEPS);
@@ -64,7 +65,7 @@ impl Reactor {
                 lane.streak = lane.streak.saturating_add(1);
                 break;
             }
-            lane.streak = 0;
+            (lane.streak, visits) = (0, visits + 1);
             lane.ready.pop_front();
             match visit {
                 Visit::Yielded => lane.ready.push_back(index),
@@ -74,6 +75,9 @@ impl Reactor {
             self.deliver_wakes();
         }
         self.deliver_wakes();
+        if has_stemmed {
+            self.resume_intake(driver, lane, visits);
+        }
     }
 
     pub(super) fn deliver_wakes(&mut self) {

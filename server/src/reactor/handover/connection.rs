@@ -35,7 +35,7 @@ impl Connection {
             inbox,
             receiving: _,
             received_at: _,
-            unvisited: _,
+            counted_input: _,
             input_end,
             throttled: _,
             hungry: _,
