@@ -2,5 +2,6 @@
 //! server over one connection. Internal to Muster; nothing here is a stable interface.
 
 mod core;
+pub mod driver;
 
 pub use core::{ClientId, Clients, Fault, LinkError, Relay, read_welcome};

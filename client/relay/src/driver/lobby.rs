@@ -1,0 +1,193 @@
+//! Where a new connection waits until we know that it is our user's, and which rank's.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Waker};
+use muster_wire::relay::CLIENTS_MAX;
+use socket2::{Domain, Socket, Type};
+
+use super::owner::{self, Owner};
+use super::rank::{self, SharedLaunched};
+use super::{Notice, Source, would_block};
+
+/// Reading a stuck process's entry in /proc can block. After this long, its rank goes unnamed.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Then the ranks that are already in have a turn.
+const ACCEPTS_IN_TURN_MAX: usize = 64;
+
+/// Before accepting again, when descriptors or room have run out.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Lobby {
+    listener: mio::net::TcpListener,
+    pub address: SocketAddrV4,
+    /// When to accept, if the listener may have anyone.
+    accept_at: Option<Instant>,
+    /// By ticket, so oldest first.
+    guests: BTreeMap<u64, Guest>,
+    tickets: u64,
+    questions: SyncSender<Vec<Question>>,
+    answers: Receiver<Answer>,
+}
+
+struct Guest {
+    socket: TcpStream,
+    owner: Option<Owner>,
+    deadline: Instant,
+}
+
+struct Question {
+    ticket: u64,
+    peer: SocketAddrV4,
+    owner: Option<Owner>,
+}
+
+struct Answer {
+    ticket: u64,
+    owner: Option<Owner>,
+    rank: Option<u32>,
+}
+
+impl Lobby {
+    pub fn open(registry: &Registry, launched: SharedLaunched) -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+        // So that a launcher can stand in on this port while our connections are still closing.
+        socket.set_reuse_address(true)?;
+        socket.listen(CLIENTS_MAX as i32)?;
+        let mut listener = mio::net::TcpListener::from_std(socket.into());
+        let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, listener.local_addr()?.port());
+        registry.register(&mut listener, Source::Lobby.into(), Interest::READABLE)?;
+
+        let waker = Waker::new(registry, Source::Lobby.into())?;
+        let (questions, inbox) = mpsc::sync_channel(CLIENTS_MAX / ACCEPTS_IN_TURN_MAX * 4);
+        let (outbox, answers) = mpsc::channel();
+        thread::Builder::new().spawn(move || inquire(address, &launched, inbox, outbox, waker))?;
+        let guests = BTreeMap::new();
+        Ok(Self { listener, address, accept_at: None, guests, tickets: 0, questions, answers })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.guests.is_empty() && self.accept_at.is_none()
+    }
+
+    pub fn note_event(&mut self, now: Instant) {
+        self.accept_at = Some(now);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.guests.values().take(1).map(|guest| guest.deadline).chain(self.accept_at).min()
+    }
+
+    /// The connections that may now be served, each with its rank.
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        notices: &mut Vec<Notice>,
+    ) -> Vec<(TcpStream, Option<u32>)> {
+        let mut decided = Vec::new();
+        if self.accept_at.is_some_and(|at| at <= now) {
+            self.accept(now, &mut decided);
+        }
+        for Answer { ticket, owner, rank } in self.answers.try_iter() {
+            if let Some(mut guest) = self.guests.remove(&ticket) {
+                guest.owner = guest.owner.or_else(|| still_true(owner, &guest.socket));
+                decided.push((guest, rank));
+            }
+        }
+        while let Some(oldest) = self.guests.first_entry().filter(|it| it.get().deadline <= now) {
+            decided.push((oldest.remove(), None));
+        }
+        decided.retain(|(guest, _)| {
+            let is_ours = guest.owner.is_some_and(is_ours);
+            notices.extend(if is_ours { None } else { refusal(guest) });
+            is_ours
+        });
+        decided.into_iter().map(|(guest, rank)| (guest.socket, rank)).collect()
+    }
+
+    fn accept(&mut self, now: Instant, decided: &mut Vec<(Guest, Option<u32>)>) {
+        let mut questions = Vec::new();
+        for _ in 0..ACCEPTS_IN_TURN_MAX {
+            match (self.guests.len() < CLIENTS_MAX).then(|| self.listener.accept()) {
+                Some(Ok((socket, SocketAddr::V4(peer)))) => {
+                    // At once, because a socket's owner is forgotten when it closes.
+                    let owner = still_true(owner::ask(peer, self.address), &socket);
+                    let guest = Guest { socket, owner, deadline: now + PATIENCE };
+                    if owner.is_none_or(is_ours) {
+                        self.tickets += 1;
+                        self.guests.insert(self.tickets, guest);
+                        questions.push(Question { ticket: self.tickets, peer, owner });
+                    } else {
+                        decided.push((guest, None));
+                    }
+                }
+                outcome => {
+                    let is_empty = matches!(outcome, Some(Err(error)) if would_block(&error));
+                    self.accept_at = (!is_empty).then_some(now + PAUSE);
+                    break;
+                }
+            }
+        }
+        if !questions.is_empty() {
+            // If the thread is that far behind, these are decided at their deadline.
+            let _ = self.questions.try_send(questions);
+        }
+    }
+}
+
+fn is_ours(owner: Owner) -> bool {
+    owner.uid == rustix::process::geteuid().as_raw()
+}
+
+/// After a reset, the connection's addresses may have passed to somebody else's socket.
+fn still_true(owner: Option<Owner>, socket: &TcpStream) -> Option<Owner> {
+    owner.filter(|_| socket.peer_addr().is_ok())
+}
+
+fn refusal(guest: &Guest) -> Option<Notice> {
+    let cause = match guest.owner {
+        Some(Owner { uid, .. }) => format!("it is user {uid}'s, and not this job's user's"),
+        // A probe of the port loses nothing.
+        None if matches!(guest.socket.peek(&mut [0]), Ok(0)) => return None,
+        None => "its user is unknown, as when it is closed before it is accepted".into(),
+    };
+    Some(Notice { rank: None, text: format!("the relay refused a connection: {cause}") })
+}
+
+/// The thread. All the questions that have gathered share one pass over /proc.
+fn inquire(
+    relay: SocketAddrV4,
+    launched: &SharedLaunched,
+    inbox: Receiver<Vec<Question>>,
+    outbox: Sender<Answer>,
+    waker: Waker,
+) {
+    while let Ok(mut questions) = inbox.recv() {
+        questions.extend(inbox.try_iter().flatten());
+        // The list can skip an entry if it changes while it is read.
+        for _ in 0..2 {
+            if questions.iter().any(|it| it.owner.is_none()) {
+                let owners = owner::list(relay);
+                for it in &mut questions {
+                    it.owner = it.owner.or(owners.get(&it.peer).copied());
+                }
+            }
+        }
+        let inodes = questions.iter().filter_map(|it| it.owner.filter(|&it| is_ours(it)));
+        let launched = launched.lock().map(|it| it.clone()).unwrap_or_default();
+        let ranks = rank::find(inodes.map(|owner| owner.inode).collect(), &launched);
+        for Question { ticket, owner, .. } in questions {
+            let rank = owner.and_then(|owner| ranks.get(&owner.inode).copied());
+            // The loop has ended if either of these fails.
+            let _ = outbox.send(Answer { ticket, owner, rank });
+        }
+        let _ = waker.wake();
+    }
+}

@@ -1,0 +1,78 @@
+//! The relay as a process: the sockets around the core, and how launchers share it.
+//!
+//! ```text
+//! launchers --- abstract Unix socket ---+
+//!                                       +--- one event loop --- link --- musterd
+//! ranks ------- 127.0.0.1 --- lobby ----+
+//!                               |
+//!                  a thread that reads /proc
+//! ```
+
+mod buffer;
+mod connection;
+mod control;
+mod hold;
+mod launchers;
+mod link;
+mod lobby;
+mod owner;
+mod rank;
+mod ranks;
+mod serve;
+mod stand_in;
+
+pub use hold::Hold;
+pub use launchers::turn_away;
+pub use link::{DialError, Link};
+pub use serve::serve;
+
+use mio::Token;
+
+/// What an event is about.
+#[derive(Clone, Copy)]
+enum Source {
+    Link,
+    /// The ranks' listener, or the thread that says who they are.
+    Lobby,
+    LaunchersListener,
+    Launcher(usize),
+    Rank(usize),
+}
+
+impl From<Source> for Token {
+    fn from(source: Source) -> Self {
+        Self(match source {
+            Source::Link => 0,
+            Source::Lobby => 1,
+            Source::LaunchersListener => 2,
+            Source::Launcher(key) => 3 + 2 * key,
+            Source::Rank(key) => 4 + 2 * key,
+        })
+    }
+}
+
+impl From<Token> for Source {
+    fn from(Token(number): Token) -> Self {
+        match number {
+            0 => Self::Link,
+            1 => Self::Lobby,
+            2 => Self::LaunchersListener,
+            _ if number % 2 == 1 => Self::Launcher((number - 3) / 2),
+            _ => Self::Rank((number - 4) / 2),
+        }
+    }
+}
+
+/// A line for the user, through the launcher of `rank` if that is known.
+struct Notice {
+    rank: Option<u32>,
+    text: String,
+}
+
+fn host_name() -> Vec<u8> {
+    rustix::system::uname().nodename().to_bytes().into()
+}
+
+fn would_block(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::WouldBlock
+}
