@@ -1,10 +1,13 @@
 """musterd and PyTorch's own server give the same replies to random requests."""
 
 import contextlib
+import itertools
+from types import SimpleNamespace
 
 import pytest
 
-from harness.musterd import PLACEMENTS, Musterd
+from harness.cluster import Cluster
+from harness.musterd import DRIVERS, PLACEMENTS, Musterd
 from harness.pytorch_wire import Connection, Op, request
 from harness.random_script import random_script
 from harness.replay import Send, assert_same_replies
@@ -19,6 +22,23 @@ def test_a_random_script_gets_the_same_bytes(seed, stock, musterd, placement):
     metrics = musterd.metrics()
     served = [metrics[f'muster_reactor_requests_total{{reactor="{index}"}}'] for index in (0, 1)]
     assert all(served) == (placement == PLACEMENTS["spread"])
+
+
+def test_a_random_script_gets_the_same_bytes_through_two_relays(seed, stock):
+    io = DRIVERS[seed % len(DRIVERS)]
+    with Musterd(*PLACEMENTS["spread"], io=io) as server, Cluster(server) as cluster:
+        relays = [cluster.relay(host, "--relay-only") for host in ("node-a", "node-b")]
+        witnesses = [relay.rank() for relay in relays]
+        turns = itertools.cycle(relays)
+
+        def await_both_links():
+            # A relay closes a connection without waiting for the server to hear of that.
+            for witness in witnesses:
+                witness.call(request(Op.GETNUMKEYS))
+
+        subject = SimpleNamespace(connect=lambda: next(turns).connect())
+        script = random_script(seed, STEPS)
+        assert_same_replies(script, stock, subject, after_close=await_both_links)
 
 
 def test_a_script_has_every_request_and_splits_and_releases():

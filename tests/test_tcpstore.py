@@ -1,4 +1,4 @@
-"""Every method of the current PyTorch's TCPStore, against musterd."""
+"""Every method of the current PyTorch's TCPStore, against musterd, directly and through a relay."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 from torch.distributed import DistError, DistStoreError, PrefixStore, QueueEmptyError, TCPStore
 
-from harness.musterd import Musterd
+from harness.cluster import Cluster
+from harness.musterd import DRIVERS, PLACEMENTS, Musterd
 from harness.processes import NO_DNS, PATIENCE_SECONDS
 
 PATIENT = timedelta(seconds=PATIENCE_SECONDS)
@@ -26,6 +27,15 @@ def connect(server, **options):
 def no_dns():
     with mock.patch.dict(os.environ, NO_DNS):
         yield
+
+
+@pytest.fixture(params=[*(f"{io}-{at}" for io in DRIVERS for at in PLACEMENTS), "uring-relayed"])
+def musterd(request):
+    io, route = request.param.split("-")
+    with Musterd(*PLACEMENTS.get(route, ()), io=io) as server, Cluster(server) as cluster:
+        if route == "relayed":
+            server.address = cluster.relay("node-a", "--relay-only").address
+        yield server
 
 
 @pytest.fixture

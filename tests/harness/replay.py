@@ -33,7 +33,7 @@ class Close:
     offence: Request | None = None
 
 
-def replay(script, server):
+def replay(script, server, after_close=lambda: None):
     """Yields the replies to each step. A connection opens when a step first names it."""
     with contextlib.ExitStack() as cleanup:
 
@@ -49,6 +49,7 @@ def replay(script, server):
                 yield send(step, connections, bystander)
             else:
                 yield close(step, connections.pop(step.connection))
+                after_close()
 
 
 def send(step, connections, bystander):
@@ -73,9 +74,9 @@ def close(step, connection):
     return [connection.read_until_closed()]
 
 
-def assert_same_replies(script, reference, subject):
+def assert_same_replies(script, reference, subject, **options):
     expected = list(replay(script, reference))
-    with contextlib.closing(replay(script, subject)) as actual:
+    with contextlib.closing(replay(script, subject, **options)) as actual:
         for index, wanted in enumerate(expected):
             try:
                 got = next(actual)

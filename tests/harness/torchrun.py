@@ -38,11 +38,11 @@ class Launch:
     def __exit__(self, *_):
         self.kill()
 
-    def start_agent(self):
-        self.agents.append(subprocess.Popen(self._command, env=self._environment))
+    def start_agent(self, prefix=()):
+        self.agents.append(subprocess.Popen([*prefix, *self._command], env=self._environment))
         return self.agents[-1]
 
-    def next_round(self, world_size):
+    def next_round(self, world_size, ports=1):
         """The reports, by rank, of the next workers to have summed over the whole world."""
 
         def complete_round():
@@ -59,7 +59,8 @@ class Launch:
         workers = eventually(complete_round, f"a round of {world_size} workers")
         assert [worker["rank"] for worker in workers] == list(range(world_size))
         assert {worker["sum"] for worker in workers} == {int("1" * world_size)}
-        assert len({(worker["job"], worker["port"]) for worker in workers}) == 1
+        assert len({worker["job"] for worker in workers}) == 1
+        assert len({worker["port"] for worker in workers}) == ports
         return workers
 
     def finish(self):

@@ -154,6 +154,9 @@ pub enum Command {
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
+    /// Internal: what launchers start for `--relay`
+    #[command(hide = true)]
+    Relay(crate::relay::Invocation),
 }
 
 #[derive(Subcommand)]
@@ -191,6 +194,9 @@ pub struct Launch {
     /// The job to create or join [env: MUSTER_JOB] [default: from Slurm, or a fresh name]
     #[arg(long, value_name = "NAME", value_parser = name())]
     pub job: Option<String>,
+    /// Carry this node's PyTorch ranks to the server over one connection
+    #[arg(long)]
+    pub relay: bool,
     #[command(flatten)]
     pub options: JobOptions,
     /// The command and its arguments
@@ -243,6 +249,9 @@ pub struct JobOptions {
     /// Accept clients without TLS, though the tenant has a certificate authority
     #[arg(long)]
     pub no_tls: bool,
+    /// Accept only the job's own relays; for `run`, implies --relay
+    #[arg(long)]
+    pub relay_only: bool,
     /// Serve only this protocol [default: auto]
     #[arg(long, value_name = "NAME", value_parser = PROTOCOLS)]
     pub protocol: Option<String>,

@@ -5,6 +5,7 @@ mod arguments;
 mod bootstrap_id;
 mod drain;
 mod failure;
+mod relay;
 mod reports;
 mod run;
 mod terminal;
@@ -40,6 +41,9 @@ fn main() -> ExitCode {
         Command::Drain(terms) => api().and_then(|api| drain::drain(&api, &terms)),
         Command::Upgrade { force, format } => {
             api().and_then(|api| upgrade::upgrade(&api, force, format)).and_then(print)
+        }
+        Command::Relay(invocation) => {
+            api().and_then(|api| relay::run(invocation, &api, &variables))
         }
         Command::Completions { shell } => print(completions(shell)),
     };

@@ -56,7 +56,7 @@ impl Token {
 }
 
 /// The certificates in `file`, or else the system's.
-pub(super) fn authorities(file: Option<&Path>) -> Result<Vec<CertificateDer<'static>>, Failure> {
+pub fn authorities(file: Option<&Path>) -> Result<Vec<CertificateDer<'static>>, Failure> {
     let Some(path) = file else { return Ok(rustls_native_certs::load_native_certs().certs) };
     let unusable = |reason: String| {
         Kind::Usage.because(format!("cannot use {} as an authority: {reason}", path.display()))

@@ -7,7 +7,7 @@ mod model;
 mod retry;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 pub use address::Address;
+pub use credentials::authorities;
 pub use model::{Diagnosis, Drain, HoldRequest, Job, JobList, JobRequest, Upgraded};
 pub use retry::jittered;
 
@@ -56,7 +57,6 @@ impl Api {
         let server = flags.server.clone().or_else(|| variables.text("MUSTER_SERVER"));
         let ca = flags.ca.clone().or_else(|| variables.get("MUSTER_CA").map(PathBuf::from));
         let address = Address::parse(server.as_deref().unwrap_or("127.0.0.1"), ca.is_some())?;
-        let ca = ca.filter(|_| address.https);
         let token = Token::find(flags.token_file.as_deref(), variables)?;
         let retry_for = match (flags.retry_for, variables.text("MUSTER_RETRY_FOR")) {
             (None, Some(text)) => Some(arguments::duration(&text).map_err(|error| {
@@ -76,19 +76,35 @@ impl Api {
         &self.http.address
     }
 
+    pub fn ca(&self) -> Option<&Path> {
+        self.ca.as_deref()
+    }
+
+    pub fn tenant(&self) -> &str {
+        self.tenant.as_deref().unwrap_or_default()
+    }
+
     /// What another process needs to reach the server as we do, from any directory. `None` unsets.
     pub fn variables(&self) -> [(&'static str, Option<OsString>); 5] {
         let (secret, file) = match self.http.token.clone() {
             Some(Token { file: Some(file), .. }) => (None, Some(file.into())),
             token => (token.map(|token| token.secret.into()), None),
         };
+        // Beside an authority, an address with no scheme would mean HTTPS.
+        let address = self.address();
+        let server = if self.ca.is_some() { address.url("") } else { address.to_string() };
         [
-            ("MUSTER_SERVER", Some(self.address().to_string().into())),
+            ("MUSTER_SERVER", Some(server.into())),
             ("MUSTER_TOKEN", secret),
             ("MUSTER_TOKEN_FILE", file),
             ("MUSTER_CA", self.ca.clone().map(Into::into)),
             ("MUSTER_TENANT", self.tenant.clone().map(Into::into)),
         ]
+    }
+
+    /// As long as the user said, or else `default`.
+    pub fn patience(&self, default: Duration) -> Duration {
+        self.retry_for.unwrap_or(default)
     }
 
     /// Retries for as long as the user said, or else for `patience`.
@@ -97,7 +113,7 @@ impl Api {
         patience: Duration,
         attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        retry::retry(self.retry_for.unwrap_or(patience), attempt)
+        retry::retry(self.patience(patience), attempt)
     }
 
     /// Retries for `patience`, or less if the user said so.
@@ -106,7 +122,7 @@ impl Api {
         patience: Duration,
         attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        retry::retry(self.retry_for.unwrap_or(patience).min(patience), attempt)
+        retry::retry(self.patience(patience).min(patience), attempt)
     }
 
     /// For a person who is waiting: retries only if told to.
@@ -133,6 +149,11 @@ impl Api {
 
     pub fn why(&self, job: Target) -> Result<Answer<Diagnosis>, Failure> {
         self.call(Method::GET, &self.path(job, "/why"), None)
+    }
+
+    pub fn credential(&self, job: &Job) -> Result<String, Failure> {
+        let path = self.path(Target::Attempt(job), "/credential");
+        Ok(self.call::<model::Credential>(Method::GET, &path, None)?.value.credential)
     }
 
     pub fn renew_hold(&self, job: &Job, hold: &HoldRequest) -> Result<Answer<Job>, Failure> {

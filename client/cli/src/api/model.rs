@@ -18,6 +18,7 @@ pub struct Job {
     pub spread: bool,
     pub networks: Vec<String>,
     pub tls: bool,
+    pub relay_only: bool,
     pub protocol: String,
     pub paddle_quick_ack: bool,
     pub xgboost_sort_by: String,
@@ -42,6 +43,11 @@ impl Job {
     pub fn bracketed_host(&self) -> String {
         address::bracketed(&self.host)
     }
+}
+
+#[derive(Deserialize)]
+pub struct Credential {
+    pub credential: String,
 }
 
 #[derive(Deserialize)]
@@ -74,6 +80,8 @@ pub struct JobRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub relay_only: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paddle_quick_ack: Option<bool>,
@@ -100,6 +108,7 @@ impl From<&JobOptions> for JobRequest {
             spread: options.no_spread.then_some(false),
             networks: options.networks.clone(),
             tls: (options.tls || options.no_tls).then_some(options.tls),
+            relay_only: options.relay_only.then_some(true),
             // The server answers with the one spelling, and answers are compared with requests.
             protocol: options.protocol.as_ref().map(|it| it.replace("pytorch-1.13", "pytorch-2.0")),
             paddle_quick_ack: options.no_paddle_quick_ack.then_some(false),

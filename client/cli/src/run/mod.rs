@@ -9,6 +9,7 @@ mod paddle;
 mod plan;
 #[cfg(test)]
 mod plan_tests;
+mod relay;
 mod slurm;
 mod torch_npu;
 mod torchrun;
@@ -24,6 +25,7 @@ use child::Supervisor;
 use hold::Hold;
 pub use hold::unique;
 use plan::Plan;
+use relay::Route;
 use torchrun::Torchrun;
 
 pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode, Failure> {
@@ -32,6 +34,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     };
     let torchrun = Torchrun::find(&launch.command, variables)?;
     let plan = Plan::new(launch, torchrun, variables)?;
+    relay::check(launch, &plan, variables)?;
     plan.warnings.iter().for_each(terminal::warn);
 
     let request = JobRequest { ranks: plan.ranks, ..JobRequest::from(&launch.options) };
@@ -40,11 +43,20 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
         terminal::tell(format_args!("job {} on {}", hold.job.name, hold.job.address()));
     }
 
+    let route = match hold.keep_during(|| Route::open(launch, &plan, &hold.job, api, variables)) {
+        Ok(route) => route,
+        Err(failure) => {
+            hold.release();
+            return Err(failure);
+        }
+    };
+
     let mut command = Command::new(program);
     command.args(arguments);
     let mut exports = exports::for_command(&plan, &hold.job, api, variables);
     exports.extend(paddle::exports(launch, &plan, &hold.job, variables));
     exports.extend(torch_npu::exports(&hold.job, variables));
+    exports.extend(route.exports(&plan, variables));
     for (name, value) in exports {
         match value {
             Some(value) => command.env(name, value),
@@ -58,6 +70,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
         Ok(supervisor) => hold.keep_during(|| supervisor.run(command, plan.stops_its_workers)),
         Err(error) => Err(Kind::Other.because(format!("cannot catch signals: {error}"))),
     };
+    drop(route);
     let job = hold.release();
     let status = status?;
     if let Some(job) = job.as_ref().filter(|_| !status.success()) {

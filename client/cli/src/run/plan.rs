@@ -26,6 +26,8 @@ pub struct Plan {
     pub rank: Option<u32>,
     /// Variables for the command, where the user has not set them.
     pub defaults: Vec<(&'static str, u32)>,
+    /// The command is torchrun, or a script that mentions it.
+    pub has_torchrun: bool,
     pub through_plugin: bool,
     /// The command is torchrun, which ends its workers if it is asked to stop.
     pub stops_its_workers: bool,
@@ -50,6 +52,7 @@ impl Plan {
     ) -> Result<Self, Failure> {
         let mut plan = Self {
             ranks: launch.options.ranks,
+            has_torchrun: torchrun.is_some(),
             through_plugin: torchrun.as_ref().is_some_and(|torchrun| torchrun.has_plugin),
             ..Self::default()
         };
@@ -194,7 +197,7 @@ fn company_in(variables: &Variables) -> Company {
     shown.map_or(Company::Unknown, |by| Company::Shown { by })
 }
 
-fn fans_out(command: &[OsString]) -> bool {
+pub fn fans_out(command: &[OsString]) -> bool {
     let program = command.first().and_then(|program| Path::new(program).file_name());
     program.is_some_and(|program| FAN_OUTS.iter().any(|name| program == *name))
 }

@@ -5,11 +5,15 @@ use super::exports::{Exports, set};
 use crate::api::Job;
 use crate::variables::Variables;
 
-const OPT_IN: &str = "TORCH_NPU_USE_PARALLEL_TCPSTORE";
+pub const OPT_IN: &str = "TORCH_NPU_USE_PARALLEL_TCPSTORE";
 const PROXY: &str = "PROXY_AGENT_PID_USE_LOCAL_SOCKET_PATH";
 
+pub fn is_opted_in(variables: &Variables) -> bool {
+    variables.text(OPT_IN).as_deref() == Some("True")
+}
+
 pub fn exports(job: &Job, variables: &Variables) -> Exports {
-    if job.protocol != "torch-npu" && variables.text(OPT_IN).as_deref() != Some("True") {
+    if job.protocol != "torch-npu" && !is_opted_in(variables) {
         return Exports::new();
     }
     // The second makes rank 0 a client like the rest.

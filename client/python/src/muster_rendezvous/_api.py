@@ -53,6 +53,7 @@ class Job:
     spread: bool
     networks: list[str]
     tls: bool
+    relay_only: bool
     connections: int
     clients_seen: int
 

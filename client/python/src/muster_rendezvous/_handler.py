@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -29,8 +28,9 @@ from ._api import PATIENCE_SECONDS, Api, log
 from ._errors import MusterError, UnreachableError
 from ._launch import Launch
 from ._names import launch_name
+from ._relay import split_address, without_tls
 from ._round import AgentLostError, Round
-from ._settings import Settings
+from ._settings import Settings, environment
 
 # The c10d backend's default.
 _READ_TIMEOUT_SECONDS = 60
@@ -43,10 +43,14 @@ class MusterHandler(RendezvousHandler):
         seconds = parameters.get_as_int("read_timeout", _READ_TIMEOUT_SECONDS)
         if seconds is None or seconds <= 0:
             raise RendezvousError("read_timeout in --rdzv-conf must be a positive number")
+        try:
+            relay = bool(parameters.get_as_bool("relay", False))
+        except ValueError:
+            raise RendezvousError("relay in --rdzv-conf must be 1 or 0") from None
         with _as_rendezvous_errors():
             name = launch_name(parameters.run_id, parameters.max_nodes)
             api = Api(Settings.load(parameters.endpoint), min(PATIENCE_SECONDS, seconds))
-            self._launch = Launch(api, name, timedelta(seconds=seconds))
+            self._launch = Launch(api, name, timedelta(seconds=seconds), relay)
         try:
             self._generation, self._elastic = self._find_open_rendezvous(parameters)
         except BaseException:
@@ -71,13 +75,17 @@ class MusterHandler(RendezvousHandler):
             info, self._round = self._make_round()
         job = self._round.job
         self._round_scope.callback(self._round.leave)
+        relay = self._round.relay.address if self._round.relay else None
+        if relay:
+            self._round_scope.enter_context(without_tls())
         # The workers inherit these, and `store()` reads them.
+        server = self._launch.api.settings.url
         self._round_scope.enter_context(
-            _environment(MUSTER_JOB=job.name, MUSTER_SERVER=self._launch.api.settings.url)
+            environment(MUSTER_JOB=job.name, MUSTER_SERVER=server, MUSTER_RELAY=relay)
         )
         if info.rank == 0:
             log.warning("muster: the workers meet in job %s", job.name)
-        address = RendezvousStoreInfo(job.host, job.port)
+        address = RendezvousStoreInfo(*split_address(relay) if relay else (job.host, job.port))
         return RendezvousInfo(info.store, info.rank, info.world_size, address)
 
     def num_nodes_waiting(self) -> int:
@@ -120,7 +128,7 @@ class MusterHandler(RendezvousHandler):
         while time.monotonic() < deadline:
             try:
                 # Without this, torch starts a store for the workers on the first node.
-                with _environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
+                with environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
                     info = self._elastic.next_rendezvous()
                 return info, Round(self._launch, self._generation, info)
             except (AgentLostError, DistStoreError):
@@ -139,17 +147,3 @@ def _as_rendezvous_errors() -> Iterator[None]:
     except MusterError as error:
         kind = RendezvousConnectionError if isinstance(error, UnreachableError) else RendezvousError
         raise kind(str(error)) from error.__cause__
-
-
-@contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, text in before.items():
-            if text is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = text

@@ -10,6 +10,7 @@ from ._api import Api, Job
 from ._errors import MusterError
 from ._lease import Lease
 from ._names import round_prefix, unique_name
+from ._relay import Relay, find_muster
 from ._settings import variable
 from ._store import connect
 
@@ -20,8 +21,12 @@ _JOIN_ATTEMPTS_MAX = 4
 class Launch:
     """This agent's hold on the agents' job, and its connection to it."""
 
-    def __init__(self, api: Api, name: str, timeout: timedelta) -> None:
+    def __init__(self, api: Api, name: str, timeout: timedelta, relay: bool) -> None:
+        if relay:
+            find_muster()
         self.api = api
+        self._wants_relay = relay
+        self._relay: Relay | None = None
         self.hold = unique_name("torchrun")
         self._lease, self._root = self._join(name, timeout)
         self.job = self._lease.job
@@ -40,11 +45,27 @@ class Launch:
 
     def lease_round(self, name: str) -> Lease:
         job = self.job
-        networks = job.networks or None
-        return Lease(self.api, name, self.hold, networks=networks, tls=job.tls, spread=job.spread)
+        return Lease(
+            self.api,
+            name,
+            self.hold,
+            networks=job.networks or None,
+            tls=job.tls,
+            spread=job.spread,
+            relay_only=job.relay_only,
+        )
+
+    def relay_for_workers(self, job: Job) -> Relay | None:
+        return Relay(self.api, job) if self._wants_relay or job.relay_only else None
 
     def leave(self) -> None:
-        self._lease.release()
+        self._release(self._lease)
+
+    def _release(self, lease: Lease) -> None:
+        if self._relay:
+            self._relay.release()
+            self._relay = None
+        lease.release()
 
     def _join(self, name: str, timeout: timedelta) -> tuple[Lease, Store]:
         for _ in range(_JOIN_ATTEMPTS_MAX):
@@ -53,9 +74,9 @@ class Launch:
                 if (store := self._enter(lease.job, timeout)) is not None:
                     return lease, store
             except BaseException:
-                lease.release()
+                self._release(lease)
                 raise
-            lease.release()
+            self._release(lease)
         raise MusterError(f"job {name} keeps being ended: is another launch using this name?")
 
     def _enter(self, job: Job, timeout: timedelta) -> Store | None:
@@ -66,7 +87,10 @@ class Launch:
                 self._end_rounds(job)
             return None
         try:
-            return connect(job, timeout)
+            # A node has one agent, so a relay is only its way into a job that is closed.
+            if job.relay_only or (job.tls and self._wants_relay):
+                self._relay = Relay(self.api, job)
+            return connect(job, timeout, self._relay.address if self._relay else None)
         except MusterError:
             if self.api.is_live(job):
                 raise
@@ -89,4 +113,5 @@ def _is_replaceable(job: Job) -> bool:
 
     Other jobs are kept, and torch drops their dead agents once the heartbeats are overdue.
     """
-    return job.spread and not job.networks and job.name != variable("MUSTER_JOB")
+    is_plain = job.spread and not job.networks and not job.relay_only
+    return is_plain and job.name != variable("MUSTER_JOB")

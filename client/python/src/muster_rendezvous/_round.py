@@ -12,14 +12,15 @@ from ._api import Job, log
 from ._errors import MusterError
 from ._launch import Launch
 from ._lease import Lease
+from ._relay import Relay
 
 # In the round's keys.
 _LEASE = "muster/lease"
 _ROSTER = "muster/roster"
 _PRESENT = "muster/present"
 _VERDICT = "muster/verdict"
-# Written by torch's agent once the round is made: [first rank, world size, ...].
-_ASSIGNED_RANKS = "torchelastic/assigned_ranks/0"
+# Written by torch's agent once the round is made, for each agent: [first rank, world size, ...].
+_ASSIGNED_RANKS = "torchelastic/assigned_ranks/{}"
 
 # In the generation's keys, for the next round's first agent to clear up.
 _LAST_LEASE = "muster/last_lease"
@@ -36,13 +37,16 @@ class Round:
         self._generation = generation
         self._store = info.store
         self._is_first = info.rank == 0
-        self._ranks_reported = not self._is_first
+        self._agent, self._agents = info.rank, info.world_size
+        self._ranks_reported = False
+        self.relay: Relay | None = None
         self._lease = self._open_lease() if self._is_first else self._join_lease()
         self.job = self._lease.job
         try:
             if self._is_first:
                 generation.set(_LAST_LEASE, json.dumps(dataclasses.asdict(self.job)))
                 self._store.set(_LEASE, self.job.name)
+            self.relay = launch.relay_for_workers(self.job)
             self._call_roll(info.world_size)
             if self._is_first:
                 self._drop_holds_of_lost_agents()
@@ -51,19 +55,31 @@ class Round:
             raise
 
     def report_ranks(self) -> None:
-        """Tells the server the world size, which a handler learns only after the round is made."""
-        if self._ranks_reported:
+        """Tells the server of the ranks, which a handler learns only after the round is made."""
+        if self._ranks_reported or not (self._is_first or self.relay):
             return
         self._ranks_reported = True
         try:
-            if self._store.check([_ASSIGNED_RANKS]):
-                ranks = json.loads(self._store.get(_ASSIGNED_RANKS))[1]
+            if not self._store.check([_ASSIGNED_RANKS.format(self._agent)]):
+                return
+            first, ranks = self._assignment(self._agent)
+            if self.relay:
+                is_last = self._agent + 1 == self._agents
+                end = ranks if is_last else self._assignment(self._agent + 1)[0]
+                self.relay.expect(range(first, end))
+            if self._is_first:
                 self._launch.api.without_retries().set_ranks(self.job, ranks)
         except (MusterError, ValueError, LookupError) as error:
-            log.warning("`muster why` will not know the size of job %s: %s", self.job.name, error)
+            log.warning("`muster why` will not know the ranks of job %s: %s", self.job.name, error)
 
     def leave(self) -> None:
+        if self.relay:
+            self.relay.release()
         self._lease.release()
+
+    def _assignment(self, agent: int) -> tuple[int, int]:
+        first, ranks, *_ = json.loads(self._store.get(_ASSIGNED_RANKS.format(agent)))
+        return first, ranks
 
     def _open_lease(self) -> Lease:
         # Ended first, so that a restart fits in the quota that the launch did.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -28,6 +30,25 @@ def number_variable(name: str) -> int | None:
         raise MusterError(f"{name} must be a whole number, not {text!r}") from None
 
 
+@contextlib.contextmanager
+def environment(**variables: str | None) -> Iterator[None]:
+    """Sets variables for a while. `None` unsets."""
+
+    def apply(changes: dict[str, str | None]) -> None:
+        for name, text in changes.items():
+            if text is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = text
+
+    before = {name: os.environ.get(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
 @dataclass(frozen=True)
 class Settings:
     host: str
@@ -41,6 +62,9 @@ class Settings:
         configured = (variable("MUSTER_SERVER") or DEFAULT_HOST).strip()
         scheme, host, port = _parse_address(address or configured)
         authority = variable("MUSTER_CA")
+        # The authority may be there only for a relay's link.
+        if not scheme and configured.lower() == f"http://{address}".lower():
+            scheme = "http"
         if not scheme and (authority or configured.lower().startswith("https://")):
             scheme = "https"
         tls = _tls_context(authority) if scheme == "https" else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from ._api import PATIENCE_SECONDS, Api, Job, attempts
 from ._errors import MusterError, RefusedError, UnreachableError
 from ._lease import Lease
 from ._names import job_name, slurm_name, unique_name
+from ._relay import Relay, split_address, without_tls
 from ._settings import Settings, number_variable, variable
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ def store(
     if launchers_job and name in (None, launchers_job):
         try:
             # The launcher holds it, and has taken the rank.
-            return connect(api.find(job_name(launchers_job)), timeout)
+            job = api.find(job_name(launchers_job))
+            return _reach(api, job, timeout, variable("MUSTER_RELAY"))
         except RefusedError as error:
             if error.code != "not_found":
                 raise
@@ -65,7 +68,7 @@ def store(
         number_variable("WORLD_SIZE") if ranks is None else ranks,
     )
     try:
-        connected = connect(lease.job, timeout)
+        connected = _reach(api, lease.job, timeout)
     except BaseException:
         lease.release()
         raise
@@ -87,8 +90,22 @@ def _lease(api: Api, name: str, rank: int | None, ranks: int | None) -> Lease:
     raise taken
 
 
-def connect(job: Job, timeout: timedelta) -> TCPStore:
-    if job.tls and not variable("TORCH_TCPSTORE_TLS_CERT"):
+def _reach(api: Api, job: Job, timeout: timedelta, relay: str | None = None) -> TCPStore:
+    if relay or not job.relay_only:
+        return connect(job, timeout, relay)
+    own = Relay(api, job)
+    try:
+        connected = connect(job, timeout, own.address)
+    except BaseException:
+        own.release()
+        raise
+    weakref.finalize(connected, own.release)
+    return connected
+
+
+def connect(job: Job, timeout: timedelta, relay: str | None = None) -> TCPStore:
+    """`relay` is the address of this node's relay for the job, if it is to be used."""
+    if job.tls and not relay and not variable("TORCH_TCPSTORE_TLS_CERT"):
         raise MusterError(
             f"job {job.name} accepts only TLS: use PyTorch 2.16 or later, and set "
             "TORCH_TCPSTORE_TLS_CERT, TORCH_TCPSTORE_TLS_KEY and TORCH_TCPSTORE_TLS_CA"
@@ -96,10 +113,12 @@ def connect(job: Job, timeout: timedelta) -> TCPStore:
 
     from torch.distributed import TCPStore
 
+    host, port = split_address(relay) if relay else (job.host, job.port)
     try:
-        return TCPStore(job.host, job.port, is_master=False, timeout=timeout)
+        with without_tls() if relay else contextlib.nullcontext():
+            return TCPStore(host, port, is_master=False, timeout=timeout)
     except (RuntimeError, ValueError, TimeoutError) as error:
         raise UnreachableError(
-            f"cannot connect to job {job.name} at {job.host}, port {job.port}. If `muster why "
+            f"cannot connect to job {job.name} at {host}, port {port}. If `muster why "
             f"{job.name}` shows no refusal, check that this node can reach that address."
         ) from error

@@ -17,6 +17,12 @@ const TORCH_NPU_LAUNCHER: &str = "muster_rendezvous.torch_npu";
 const MODULES: [&str; 3] =
     ["torch.distributed.run", "torch.distributed.launch", TORCH_NPU_LAUNCHER];
 
+const OLDER_THAN_2_7: &str = r#"
+import re
+from importlib import metadata
+print([int(number) for number in re.findall(r"\d+", metadata.version("torch"))[:2]] < [2, 7])
+"#;
+
 pub struct Torchrun {
     /// `None` if a shell script runs it, out of our sight.
     pub flags: Option<Flags>,
@@ -48,6 +54,14 @@ impl Torchrun {
         };
         Ok(Some(Self { flags, has_plugin }))
     }
+}
+
+/// Whether the torchrun in `command` exits when its first node cannot listen on the store's port.
+pub fn must_listen(command: &[OsString], variables: &Variables) -> bool {
+    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy().into()).collect();
+    let on_the_path = ["torchrun".into()];
+    let launcher = sight(&words).map_or(&on_the_path[..], |seen| seen.launcher);
+    matches!(plugin::ask(launcher, OLDER_THAN_2_7, variables), Some((_, Ok(true))))
 }
 
 /// Looks past wrappers such as `env` and `numactl`, but not into a script's own arguments.

@@ -16,29 +16,43 @@ points = points.select(group=group) if hasattr(points, "select") else points.get
 usable = any(point.name == "muster" for point in points) and [
     int(number) for number in re.findall(r"\d+", metadata.version("torch"))[:2]
 ] >= [2, 6]
-print("usable" if usable else "absent")
+print(usable)
 "#;
 
-/// `launcher` is a Python with its options, or the `torchrun` script.
 pub fn is_installed(launcher: &[String], variables: &Variables) -> bool {
-    let Some((program, options)) = launcher.split_first() else { return false };
+    ask(launcher, PROBE, variables).is_some_and(|(python, answer)| {
+        answer.unwrap_or_else(|reason| {
+            terminal::warn(format_args!(
+                "doing without the torchrun plug-in, since {} cannot say if it has it: {reason}",
+                python.display()
+            ));
+            false
+        })
+    })
+}
+
+/// The interpreter, and whether `question` prints `True` there. `launcher` is a Python with its
+/// options, or the `torchrun` script.
+pub fn ask(
+    launcher: &[String],
+    question: &str,
+    variables: &Variables,
+) -> Option<(PathBuf, Result<bool, String>)> {
+    let (program, options) = launcher.split_first()?;
     let python = match is_python(program) {
         true => programs::locate(program, variables),
         false => interpreter_of(program, variables),
-    };
-    let Some(python) = python else { return false };
+    }?;
     let probe =
-        Command::new(&python).args(options).args(["-c", PROBE]).stdin(Stdio::null()).output();
-    let reason = match probe {
-        Ok(output) if output.status.success() => return output.stdout.ends_with(b"usable\n"),
-        Ok(output) => String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("").into(),
-        Err(error) => error.to_string(),
+        Command::new(&python).args(options).args(["-c", question]).stdin(Stdio::null()).output();
+    let answer = match probe {
+        Ok(output) if output.status.success() => Ok(output.stdout.ends_with(b"True\n")),
+        Ok(output) => {
+            Err(String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("").into())
+        }
+        Err(error) => Err(error.to_string()),
     };
-    terminal::warn(format_args!(
-        "doing without the torchrun plug-in, since {} cannot say if it has it: {reason}",
-        python.display()
-    ));
-    false
+    Some((python, answer))
 }
 
 /// An installer names the interpreter on the first line, or on the second if its path is long.

@@ -1,0 +1,15 @@
+"""A rank that needs no PyTorch. It parks a wait, prints its process id, and awaits its input."""
+
+import os
+import socket
+import sys
+
+from harness.pytorch_wire import PING, Connection, Op, request
+
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+store = Connection(socket.create_connection(address))
+store.call(request(Op.SET, b"address/" + os.environ["RANK"].encode(), b""))
+store.socket.sendall(request(Op.WAIT, [b"go"]).encode())
+store.call(PING)
+print(os.getpid(), flush=True)
+sys.stdin.read()
