@@ -83,7 +83,8 @@ def test_a_relay_outlives_the_launcher_that_started_it_and_ends_with_the_last(cl
 def test_what_a_rank_sent_before_it_exited_is_applied_before_its_launcher_exits(cluster):
     reader, leaving = cluster.relay("node-b").rank(), cluster.relay("node-a")
     with contextlib.closing(leaving.rank()) as rank:
-        pushes = [request(Op.QUEUE_PUSH, b"results", bytes(10_000))] * 1000
+        sizes = [100] * 999 + [16 << 20]
+        pushes = [request(Op.QUEUE_PUSH, b"results", bytes(size)) for size in sizes]
         rank.socket.sendall(b"".join(push.encode() for push in pushes))
     assert leaving.launcher.finish() == 0
     assert reader.call(request(Op.QUEUE_LEN, b"results")) == encode_field(1000)

@@ -70,9 +70,10 @@ impl Connection {
         self.is_readable && !self.has_ended
     }
 
-    /// Its rank has closed it, and we have not finished with what it sent.
-    pub fn is_winding_down(&self) -> bool {
-        self.id.is_some() && (self.has_hung_up || self.has_ended)
+    /// Its rank may have closed it, and we have not finished with what it sent. A close does not
+    /// show until the bytes ahead of it have come.
+    pub fn may_be_winding_down(&self) -> bool {
+        self.id.is_some() && (self.has_hung_up || self.has_ended || !self.input.is_empty())
     }
 
     pub fn buffered(&self) -> usize {

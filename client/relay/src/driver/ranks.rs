@@ -60,7 +60,7 @@ impl Ranks {
 
     /// Whether the core has been given everything that departed ranks sent.
     pub fn have_settled(&self) -> bool {
-        !self.connections.iter().any(|(_, connection)| connection.is_winding_down())
+        !self.connections.iter().any(|(_, connection)| connection.may_be_winding_down())
     }
 
     pub fn admit(
