@@ -222,7 +222,7 @@ except ConnectionError:
 
 def test_a_closed_job_refuses_direct_clients_and_every_launcher_gets_a_relay(server, cluster):
     cluster.muster("job", "create", JOB, "--relay-only")
-    assert re.search(r"relay only +yes", cluster.muster("job", "show", JOB))
+    assert re.search(r"relays +required", cluster.muster("job", "show", JOB))
     job = cluster.job()
     assert is_turned_away((job["host"], job["port"]))
     eventually(lambda: "only its relays" in cluster.muster("why", JOB), "the refusal in `why`")

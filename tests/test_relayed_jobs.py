@@ -16,6 +16,7 @@ from harness.torchrun import Launch, eventually
 NODES = ("node-a", "node-b")
 RANK = PROGRAMS / "reporting_rank.py"
 TORCHRUN = Path(sys.executable).with_name("torchrun")
+IDLE_WORKER = ("--no-python", "sh", "-c", "echo $MASTER_PORT; exec cat")
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def finish(cluster, launchers):
 def await_nothing_left(cluster):
     assert not any(job["holds"] for job in cluster.api.leased().values())
     eventually(lambda: not cluster.api.leased(), "the jobs to end")
-    eventually(lambda: not any(map(cluster.relay_pids, NODES)), "the relays to exit")
+    eventually(lambda: not any(map(cluster.relay_pids, cluster.hosts)), "the relays to exit")
 
 
 def test_a_gloo_job_clones_its_store_and_splits_its_group(cluster):
@@ -78,10 +79,15 @@ def test_a_torchrun_that_must_listen_is_refused(cluster, python):
 
 def test_torchrun_without_the_plugin_and_no_agent_passes_for_a_rank(cluster):
     # The workers never connect, and each agent has its node's number as RANK.
-    worker = ("--no-python", "sh", "-c", "echo $MASTER_PORT; exec cat")
     launchers = [
         cluster.launch(
-            host, "--relay-only", TORCHRUN, "--nnodes=2", f"--node-rank={node}", *worker, RANK=node
+            host,
+            "--relay-only",
+            TORCHRUN,
+            "--nnodes=2",
+            f"--node-rank={node}",
+            *IDLE_WORKER,
+            RANK=node,
         )
         for node, host in enumerate(NODES)
     ]
@@ -93,11 +99,17 @@ def test_torchrun_without_the_plugin_and_no_agent_passes_for_a_rank(cluster):
 
 
 def test_muster_run_hands_the_relay_to_the_plugin(cluster, python_package):
-    command = ("--relay-only", TORCHRUN, "--nnodes=2", "--local-addr=127.0.0.1", RANK, 0)
-    launchers = [cluster.launch(host, *command, PYTHONPATH=python_package) for host in NODES]
-    assert column(launchers, "sum") == [11, 11]
-    assert [job["relay_only"] for job in cluster.api.leased().values()] == [True, True]
-    finish(cluster, launchers)
+    command = ("--relay-only", TORCHRUN, "--local-addr=127.0.0.1", *IDLE_WORKER)
+    launcher = cluster.launch("node-a", *command, PYTHONPATH=python_package)
+    port = int(launcher.line())
+    [round_job] = [job for name, job in cluster.api.leased().items() if name != JOB]
+    assert round_job["relay_only"]
+    relay = cluster.relay("node-a", MUSTER_JOB=round_job["name"])
+    assert relay.address.port == port
+    assert relay.launcher.finish() == 0
+    launched = {("node-a", "not_connected"): [[0, 0]]}
+    eventually(lambda: cluster.whereabouts(round_job["name"]) == launched, "the agent's report")
+    finish(cluster, [launcher])
 
 
 def test_torchrun_gets_fresh_relays_when_it_restarts_its_workers(cluster, python_package, tmp_path):

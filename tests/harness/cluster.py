@@ -87,6 +87,10 @@ class Cluster:
             self.signal_relays(host, signal.SIGKILL)
         self._cleanup.close()
 
+    @property
+    def hosts(self):
+        return list(self._nodes)
+
     def on(self, host):
         """A command prefix that runs the rest on the named node."""
         if host not in self._nodes:

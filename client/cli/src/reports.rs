@@ -114,7 +114,7 @@ fn details(job: &Job) -> String {
         ("protocol", job.protocol.clone()),
         ("networks", networks),
         ("tls", yes_or_no(job.tls)),
-        ("relay only", yes_or_no(job.relay_only)),
+        ("relays", if job.relay_only { "required" } else { "optional" }.into()),
         ("spread", yes_or_no(job.spread)),
         ("holds", job.holds.to_string()),
         ("connected", format!("{} now, {} ever", job.connections, job.clients_seen)),
