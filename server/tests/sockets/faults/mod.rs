@@ -16,8 +16,8 @@ use serde_json::json;
 use crate::harness::{Admin, Client, noise, request};
 
 /// A job of its own, with a stored value, a counter, and a wait that is parked throughout.
-struct Bystander {
-    worker: Client,
+pub struct Bystander {
+    pub worker: Client,
     waiter: Client,
     count: i64,
 }
@@ -27,7 +27,7 @@ impl Bystander {
         Self::join(admin.lease("bystander", json!({})))
     }
 
-    fn join(address: SocketAddr) -> Self {
+    pub fn join(address: SocketAddr) -> Self {
         let [mut worker, mut waiter] = [address; 2].map(Client::join);
         worker.send(request().set("kept", noise(1, 5000))).sync();
         waiter.send(request().wait(&["end"])).sync();
@@ -35,13 +35,13 @@ impl Bystander {
     }
 
     #[track_caller]
-    fn works(&mut self) {
+    pub fn works(&mut self) {
         self.count += 1;
         assert_eq!(self.worker.add("count", 1), self.count);
     }
 
     #[track_caller]
-    fn lost_nothing(mut self) {
+    pub fn lost_nothing(mut self) {
         self.works();
         self.worker.send(request().set("end", ""));
         assert!(self.waiter.expect_release().get("kept") == noise(1, 5000));

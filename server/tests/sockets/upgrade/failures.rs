@@ -3,10 +3,11 @@
 use std::fs;
 
 use rustix::process::Pid;
+use serde_json::json;
 
-use super::Witness;
 use super::site::{MUSTERD, ON_EPOLL, Site, await_exit};
-use crate::harness::{Client, Setup, noise, request};
+use crate::faults::Bystander;
+use crate::harness::{Client, Setup, eventually, noise, request};
 
 in_every_setup!(a_new_program_that_fails_costs_nothing_and_the_next_can_succeed);
 
@@ -14,8 +15,8 @@ const FAILED: &str = "upgrade_failed";
 
 fn a_new_program_that_fails_costs_nothing_and_the_next_can_succeed(setup: Setup) {
     let mut site = Site::start(setup);
-    let (mut witness, mut crowd) =
-        (Witness::join(site.address), [site.address; 40].map(Client::join));
+    let (mut bystander, mut crowd) =
+        (Bystander::join(site.address), [site.address; 40].map(Client::join));
     let (mut slow, value) = (Client::join(site.address), noise(1, 8 << 20));
     slow.send(request().set("large", &value).get("large")).number();
 
@@ -23,7 +24,7 @@ fn a_new_program_that_fails_costs_nothing_and_the_next_can_succeed(setup: Setup)
     {
         site.install(program);
         site.fail_to_upgrade(FAILED, saying);
-        witness.is_served();
+        bystander.works();
     }
     for (script, saying) in [
         ("exit 3", "ended (exit status: 3)"),
@@ -44,7 +45,7 @@ fn a_new_program_that_fails_costs_nothing_and_the_next_can_succeed(setup: Setup)
     ] {
         site.install_script(script);
         site.fail_to_upgrade(FAILED, saying);
-        witness.is_served();
+        bystander.works();
     }
     let children = fs::read_dir(format!("/proc/{}/task", site.pid.as_raw_pid())).unwrap().flatten();
     let children: String =
@@ -55,7 +56,7 @@ fn a_new_program_that_fails_costs_nothing_and_the_next_can_succeed(setup: Setup)
     assert_eq!(site.upgrade()["connections"], 43);
     crowd.iter_mut().for_each(Client::sync);
     assert!(slow.read(value.len()) == value);
-    witness.lost_nothing();
+    bystander.lost_nothing();
 }
 
 /// It takes the server's own time-outs, so the cases wait side by side.
@@ -63,13 +64,13 @@ fn a_new_program_that_fails_costs_nothing_and_the_next_can_succeed(setup: Setup)
 fn a_new_program_that_hangs_is_killed() {
     let hang = |script: &str, stored_bytes| {
         let mut site = Site::start(ON_EPOLL);
-        let mut witness = Witness::join(site.address);
-        witness.worker.send(request().set("ballast", noise(1, stored_bytes))).sync();
+        let mut bystander = Bystander::join(site.address);
+        bystander.worker.send(request().set("ballast", noise(1, stored_bytes))).sync();
         site.install_script(&format!("echo $$ >$0.pid; {script}; exec sleep 60"));
         site.fail_to_upgrade(FAILED, "did not answer in time");
         let pid = fs::read_to_string(site.program().with_extension("pid")).unwrap();
         await_exit(Pid::from_raw(pid.trim().parse().unwrap()).unwrap());
-        witness.lost_nothing();
+        bystander.lost_nothing();
     };
     std::thread::scope(|scope| {
         scope.spawn(|| hang("true", 0));
@@ -79,6 +80,21 @@ fn a_new_program_that_hangs_is_killed() {
         scope
             .spawn(|| hang(r#"pause_jobs; while say '{"still_busy": {}}'; do sleep 0.5; done"#, 0));
     });
+}
+
+#[test]
+fn a_wedged_reactor_fails_the_upgrade_and_the_others_go_on() {
+    let mut site = Site::start(ON_EPOLL);
+    let mut on_reactor_0 = Bystander::join(site.address);
+    let on_reactor_1 = Bystander::join(site.admin.lease("job", json!({})));
+    let Some(wedged) = site.first.stop_thread("reactor-1") else { return };
+    site.fail_to_upgrade(FAILED, "does not answer");
+    on_reactor_0.works();
+
+    drop(wedged);
+    eventually("the health check", 200, || site.admin.get("/healthz").0);
+    site.upgrade();
+    [on_reactor_0, on_reactor_1].into_iter().for_each(Bystander::lost_nothing);
 }
 
 #[test]

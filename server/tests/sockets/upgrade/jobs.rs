@@ -4,8 +4,8 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use super::Witness;
 use super::site::Site;
+use crate::faults::Bystander;
 use crate::harness::{Client, Setup, eventually, port_of, request};
 
 on_both_drivers!(
@@ -78,7 +78,7 @@ fn tighter_settings_take_away_nothing_that_exists(setup: Setup) {
         Site::start_with(setup, &format!("{TENANTS}[tenants.gone]\ntoken = 'gone'"), |_| {});
     let lease = |token| port_of(&site.admin.api(Some(token)).create("job", json!({})));
     let [squeezed, orphaned] = ["a", "gone"].map(lease);
-    let witnesses = [squeezed, orphaned, site.address].map(Witness::join);
+    let bystanders = [squeezed, orphaned, site.address].map(Bystander::join);
 
     site.settings = format!(
         "job_ports = '1000-1001'\n{TENANTS}connections_max = 1\n[[standing]]\nlisten = '127.0.0.1:0'\nranks = 5"
@@ -92,5 +92,5 @@ fn tighter_settings_take_away_nothing_that_exists(setup: Setup) {
     site.settings = TENANTS.into();
     let notes = site.upgrade()["notes"].to_string();
     assert!(notes.contains("is no longer in the settings"), "{notes}");
-    witnesses.into_iter().for_each(Witness::lost_nothing);
+    bystanders.into_iter().for_each(Bystander::lost_nothing);
 }

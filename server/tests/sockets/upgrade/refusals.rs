@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::Witness;
 use super::site::{MUSTERD, ON_EPOLL, Site};
+use crate::faults::Bystander;
 use crate::harness::{Client, Musterd, Setup, json_reply, musterd, port_of, request};
 use crate::tls::{ask, authority, connect, issue, save};
 
@@ -21,7 +21,7 @@ fn tls_connections_are_named_and_dropped_only_by_force(setup: Setup) {
         "operator_token = 'operator'\ntls_cert = {cert:?}\ntls_key = {key:?}\n[tenants.a]\ntoken = 'a'\nclient_ca = {ca:?}"
     );
     let mut site = Site::start_with(setup, &settings, |_| {});
-    let (tenant, witness) = (site.admin.api(Some("a")), Witness::join(site.address));
+    let (tenant, bystander) = (site.admin.api(Some("a")), Bystander::join(site.address));
     let address = port_of(&tenant.create("private", json!({})));
     let (mut rank, ping) =
         (connect(address, &authority, Some(&authority)), request().ping(*b"ping").take());
@@ -43,7 +43,7 @@ fn tls_connections_are_named_and_dropped_only_by_force(setup: Setup) {
 
     let mut again = connect(address, &authority, Some(&authority));
     assert_eq!(ask(&mut again, request().validate().get("k").bytes(), 9).unwrap()[8..], *b"v");
-    witness.lost_nothing();
+    bystander.lost_nothing();
 }
 
 #[test]
@@ -76,15 +76,15 @@ fn a_web_page_cannot_upgrade_a_server_that_has_no_tokens() {
 #[test]
 fn one_upgrade_runs_at_a_time_and_jobs_are_served_while_the_new_program_starts() {
     let mut site = Site::start(ON_EPOLL);
-    let mut witness = Witness::join(site.address);
+    let mut bystander = Bystander::join(site.address);
     site.install_script("wait_for_the_test; run_musterd");
     let asker = site.begin_upgrade(json!({}));
     site.while_the_script_waits(|| {
         assert_eq!(site.operator.call("POST", "/v1/upgrade", json!({})).0, 409);
-        witness.is_served();
+        bystander.works();
     });
     assert_eq!(site.finish_upgrade(asker).0, 200);
-    witness.lost_nothing();
+    bystander.lost_nothing();
 }
 
 #[test]
@@ -104,10 +104,10 @@ fn it_is_refused_where_the_new_process_would_be_ended_with_the_old() {
         let variables = plain.get_envs().filter_map(|(name, value)| Some((name, value?)));
         let mut server =
             Musterd::spawn(command.args(&wrapper[1..]).arg(MUSTERD).env_clear().envs(variables));
-        let witness = Witness::join(server.address());
+        let bystander = Bystander::join(server.address());
         let (status, reply) =
             server.admin().api(None).call("POST", "/v1/upgrade", json!({"force": true}));
         assert!(status == 409 && reply.to_string().contains(saying), "{reply}");
-        witness.lost_nothing();
+        bystander.lost_nothing();
     }
 }

@@ -5,8 +5,8 @@ use std::os::unix::net::UnixDatagram;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::Witness;
 use super::site::{MUSTERD, ON_EPOLL, Site, await_exit};
+use crate::faults::Bystander;
 use crate::harness::{PATIENCE, eventually};
 
 #[test]
@@ -45,7 +45,7 @@ fn systemd_is_told_the_new_main_process_which_feeds_the_watchdog() {
 #[test]
 fn sighup_only_reloads_before_an_upgrade_and_after_one() {
     let mut site = Site::start(ON_EPOLL);
-    let witness = Witness::join(site.address);
+    let bystander = Bystander::join(site.address);
     for token in ["before", "after"] {
         site.install_script("touch $0.started");
         site.settings =
@@ -58,7 +58,7 @@ fn sighup_only_reloads_before_an_upgrade_and_after_one() {
         site.install(MUSTERD);
         site.upgrade();
     }
-    witness.lost_nothing();
+    bystander.lost_nothing();
 }
 
 #[test]
