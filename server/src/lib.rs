@@ -21,6 +21,7 @@ pub mod snapshot;
 pub mod store;
 mod sync;
 mod systemd;
+pub mod testing;
 mod tls;
 
 pub use process::main;

@@ -68,7 +68,9 @@ fn assert_boots_on(io: &str) {
 
 #[test]
 fn ranks_boot_on_uring() {
-    assert_boots_on("uring");
+    if musterd::testing::io_uring_works() {
+        assert_boots_on("uring");
+    }
 }
 
 #[test]

@@ -207,6 +207,8 @@ mod tests {
     #[test]
     #[cfg(all(feature = "tokio-uring", target_os = "linux"))]
     fn the_uring_tour_passes() {
-        twice_on_muster(super::on_uring);
+        if musterd::testing::io_uring_works() {
+            twice_on_muster(super::on_uring);
+        }
     }
 }

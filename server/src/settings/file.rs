@@ -87,7 +87,12 @@ fn standing_job(job: Entry) -> Result<(StandingJob, Origin), SettingsError> {
     let options = Deserializer::from(Spanned::new(job.value.span(), options));
     let options = JobOptions::deserialize(options).map_err(|error| {
         let origin = job.document.origin(error.span().unwrap_or(job.value.span()));
-        origin.refuse(format!("in [[standing]]: {}", error.message()))
+        let hint = if error.message().starts_with("invalid type: string") {
+            " (here numbers, true and false take no quotes, and a list goes in brackets)"
+        } else {
+            ""
+        };
+        origin.refuse(format!("in [[standing]]: {}{hint}", error.message()))
     })?;
     let (listen, origin) = listen.ok_or_else(|| job.refuse("needs listen = \"ADDR:PORT\""))?;
     Ok((StandingJob { listen, options }, origin))
@@ -125,6 +130,10 @@ impl Document<'_> {
         let value = line.split_once('=').map_or("", |(_, value)| value.trim_start());
         let hint = if line.contains(['“', '”', '‘', '’']) {
             " (the line has curly quotes; use straight ones)"
+        } else if line.trim_start().starts_with("```") {
+            " (the line is a Markdown code fence; remove it)"
+        } else if line.contains('\u{feff}') {
+            " (the line has an invisible byte-order mark, as when files are joined)"
         } else if line.chars().any(|c| c.is_whitespace() && !c.is_ascii()) {
             " (the line has a no-break or other unusual space)"
         } else if value.starts_with(char::is_alphanumeric) && error.message() != "duplicate key" {

@@ -220,6 +220,38 @@ fn the_file_is_read_however_it_was_saved() {
 }
 
 #[test]
+fn a_size_is_read_however_it_was_typed() {
+    for (typed, bytes) in [
+        ("'64MiB'", 64 << 20),
+        ("\"64 MB\"  # decimal", 64_000_000),
+        ("'64\u{a0}MiB '", 64 << 20),
+        ("67_108_864", 64 << 20),
+    ] {
+        assert_eq!(Site::with(format!("memory_max = {typed}")).load().memory_max, bytes, "{typed}");
+    }
+}
+
+#[test]
+fn a_token_file_is_read_however_it_was_saved_unless_it_holds_more_or_less_than_a_token() {
+    let site = Site::with("\noperator_token_file = 'token'");
+    for bytes in [
+        SECRET.into(),
+        format!("{SECRET}\n").into_bytes(),
+        format!("\u{feff} {SECRET} \r\n\r\n").into_bytes(),
+        format!("\u{feff}{SECRET}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    ] {
+        site.write("token", bytes);
+        assert!(site.load().operator_token.unwrap().matches(SECRET.as_bytes()));
+    }
+    for (text, cause) in [("\r\n".into(), "is empty"), (format!("{SECRET}\nold\n"), "one word")] {
+        site.write("token", text);
+        let error = site.refusal();
+        assert!(error.contains("line 2: ") && error.contains(cause), "{error}");
+        assert!(!error.contains(SECRET), "{error}");
+    }
+}
+
+#[test]
 fn other_encodings_are_refused_by_name() {
     let unmarked: Vec<u8> = "io = 'auto'".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (bytes, line) in [(&b"\n# caf\xe9"[..], 2), (&unmarked, 1), (b"\xff\xfe\n\0a", 2)] {
@@ -238,6 +270,13 @@ fn a_mistake_in_the_file_names_its_line_and_cause_but_no_token() {
         ("job-ports = '1-2'", 1, "did you mean job_ports?"),
         ("\n\nmemory_max = 64MiB", 3, "go in quotes"),
         ("io = “auto”", 1, "curly quotes"),
+        ("```toml\nio = 'auto'\n```", 1, "code fence"),
+        ("io = 'auto'\n\u{feff}reactors = 1", 2, "byte-order mark"),
+        ("io\u{a0}= 'auto'", 1, "no-break"),
+        ("\r\n\r\nmemory_max = 64 MB\r\n", 3, "go in quotes"),
+        ("memory_max = '1,024MiB'", 1, "expected a size"),
+        ("[[standing]]\nlisten = '[::1]:1'\nranks = '64'", 3, "take no quotes"),
+        ("[[standing]]\nlisten = '[::1]:1'\nnetworks = '::1'", 3, "in brackets"),
         ("io = 'auto'\nio = 'epoll'", 2, "duplicate key"),
         ("reactors = [1]", 1, "takes one value"),
         ("listen = []", 1, "is empty"),

@@ -6,7 +6,9 @@ use std::net::TcpStream;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Client, Musterd, Setup, eventually, musterd, port_of, request};
+use crate::harness::{
+    Client, Musterd, Setup, can_queue, crowd, eventually, musterd, port_of, request,
+};
 
 in_every_setup!(
     each_attempt_has_its_own_keys_and_ending_one_frees_everything,
@@ -60,8 +62,8 @@ fn a_held_job_outlives_its_hold_until_its_last_connection_closes(setup: Setup) {
 #[test]
 fn two_thousand_simultaneous_creates_get_one_port() {
     const CREATES: usize = 2048;
+    let Some(_crowd) = crowd(CREATES + 1024).filter(|_| can_queue(CREATES)) else { return };
     let mut server = Musterd::spawn(&mut musterd(&[]));
-    let Some(_crowd) = crate::harness::crowd(CREATES + 1024) else { return };
     let api = server.admin().api(None);
     // While it is stopped they all queue up, so that it meets them at once.
     server.signal(Signal::STOP);

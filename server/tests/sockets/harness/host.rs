@@ -1,39 +1,20 @@
-//! What to do on a host that lacks something a test needs.
+//! What the larger tests need of the host. One that it cannot run is reported as not run.
 
-use std::io::{self, Write};
-
+use musterd::testing::{can_open, could_not_run};
 use parking_lot::{Mutex, MutexGuard};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-/// Says that the calling test proved nothing. Under `CI=true` that is a failure.
-pub fn could_not_run(why: &str) {
-    let thread = std::thread::current();
-    let message = format!("NOT RUN: {}: {why}\n", thread.name().unwrap_or("a test"));
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "{message}");
-    // `eprintln!` would be captured, and never shown for a test that passes.
-    io::stderr().write_all(message.as_bytes()).unwrap();
-}
-
-/// Reports the calling test as not run if io_uring does not work.
-pub fn io_uring_works() -> bool {
-    let report =
-        |error: &io::Error| could_not_run(&format!("io_uring does not work here: {error}"));
-    musterd::reactor::probe_io_uring().inspect_err(report).is_ok()
-}
-
-/// Raises the soft limit on open files, and reports the calling test as not run if it stays short.
-pub fn can_open(files: usize) -> bool {
-    let hard = getrlimit(Resource::Nofile).maximum;
-    let raised = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard }).is_ok();
-    let enough = raised && hard.is_none_or(|hard| hard >= files as u64);
-    if !enough {
-        could_not_run(&format!("it needs {files} open files"));
-    }
-    enough
-}
 
 /// Like [`can_open`], and waits until no other test has that many. They all share one limit.
 pub fn crowd(files: usize) -> Option<MutexGuard<'static, ()>> {
     static CROWD: Mutex<()> = Mutex::new(());
     can_open(files).then(|| CROWD.lock())
+}
+
+/// Whether a listener's backlog holds this many connections.
+pub fn can_queue(connections: usize) -> bool {
+    let somaxconn = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap_or_default();
+    let enough = somaxconn.trim().parse().is_ok_and(|it: usize| it >= connections);
+    if !enough {
+        could_not_run(&format!("it needs net.core.somaxconn = {connections}"));
+    }
+    enough
 }

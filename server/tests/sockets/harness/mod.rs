@@ -13,7 +13,8 @@ pub use admin::Admin;
 pub use api::{Api, json_reply, port_of};
 pub use child::{Musterd, block_io_uring, limit_descriptors, musterd};
 pub use client::{Client, request};
-pub use host::{can_open, could_not_run, crowd, io_uring_works};
+pub use host::{can_queue, crowd};
+pub use musterd::testing::{can_open, could_not_run, io_uring_works};
 pub use patience::{PATIENCE, eventually};
 pub use server::{Layout, REACTORS, Setup, TestServer};
 
