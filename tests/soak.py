@@ -14,7 +14,7 @@ from harness.churn import run_job
 from harness.musterd import DRIVERS, PLACEMENTS, Musterd
 from harness.processes import PATIENCE_SECONDS
 
-FLAGS = [*PLACEMENTS["spread"], "--job-idle", "2s", "--port-rest", "2s"]
+FLAGS = [*PLACEMENTS["spread"], "--job-idle", "1s", "--port-rest", "2s"]
 # The server remembers 256 ended jobs, so it is meant to grow until then.
 WARM_UP_JOBS = 512
 JOBS_PER_SAMPLE = 70

@@ -147,8 +147,8 @@ def run_job(server, number):
     story = STORIES[number % len(STORIES)]
     # Workers that are training keep their job, and so does a ring that is incomplete.
     ending = "end" if story in (xgboost, bootstrap) else dice.choice(["end", "finish", "expire"])
-    hold = {"hold": {"id": "launcher"}} if ending == "finish" else {}
-    job = api.create(name, ranks=dice.randint(3, 8), **hold)
+    # Without a hold, a job on a busy host could expire before its story has connected.
+    job = api.create(name, ranks=dice.randint(3, 8), hold={"id": "launcher", "ttl_seconds": 3600})
     with contextlib.ExitStack() as closing:
         story(Launch(job, dice, closing))
         assert api.call("GET", f"/jobs/{name}/why")
@@ -158,3 +158,5 @@ def run_job(server, number):
             api.call("DELETE", f"/jobs/{name}")
         elif ending == "finish":
             api.call("DELETE", f"/jobs/{name}/holds/launcher")
+        else:
+            api.call("PUT", f"/jobs/{name}/holds/launcher", ttl_seconds=1)

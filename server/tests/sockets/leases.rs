@@ -7,7 +7,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    Client, Musterd, Setup, can_queue, crowd, eventually, musterd, port_of, request,
+    Client, Musterd, Setup, can_open, can_queue, crowd, eventually, json_reply, musterd, port_of,
+    request,
 };
 
 in_every_setup!(
@@ -77,45 +78,54 @@ fn two_thousand_simultaneous_creates_get_one_port() {
     let asked: Vec<_> = (0..CREATES).map(create).collect();
     server.signal(Signal::CONT);
 
-    let answers: Vec<_> =
-        asked.into_iter().map(|mut it| crate::harness::json_reply(&mut it)).collect();
+    let answers: Vec<_> = asked.into_iter().map(|mut it| json_reply(&mut it)).collect();
     assert_eq!(answers.iter().filter(|(status, _)| *status == 201).count(), 1);
     assert_eq!(answers.iter().map(|(_, job)| port_of(job)).collect::<HashSet<_>>().len(), 1);
     assert_eq!(api.get("/v1/jobs/job")["holds"], CREATES);
 }
 
+/// `tests/soak.py` finds smaller leaks, with a few jobs at a time.
 #[test]
-fn a_thousand_jobs_live_at_once_and_ten_thousand_leave_no_trace() {
+fn a_thousand_jobs_live_at_once_and_leave_no_trace() {
     const LIVE: usize = 1000;
-    // With an arena for each thread, resident memory steps up whenever a new thread first works.
-    let mut server = Musterd::spawn(musterd(&["--port-rest", "0"]).env("MALLOC_ARENA_MAX", "1"));
-    if !crate::harness::can_open(LIVE + 1024) {
+    /// Requests under way together, since a busy host makes each round trip slow.
+    const BATCH: usize = 50;
+    if !can_open(LIVE + 1024) {
         return;
     }
+    // With an arena for each thread, resident memory steps up whenever a new thread first works.
+    let mut server = Musterd::spawn(musterd(&["--port-rest", "0"]).env("MALLOC_ARENA_MAX", "1"));
     let admin = server.admin();
-    let api = admin.api(None);
+    let ask = |method, paths: &[String], status| {
+        let begin = |path: &String| admin.api(None).begin(method, path, json!({}));
+        let mut asked: Vec<_> = paths.iter().map(begin).collect();
+        let (statuses, jobs): (Vec<_>, Vec<_>) = asked.iter_mut().map(json_reply).unzip();
+        assert_eq!(statuses, [status; BATCH], "{jobs:?}");
+        jobs
+    };
     let wave = |wave: usize| {
-        let names = || (0..LIVE).map(|index| format!("job-{wave}-{index}"));
-        let ports: Vec<_> = names().map(|name| port_of(&api.create(&name, json!({})))).collect();
-        for port in ports {
-            let mut rank = Client::connect(port);
-            assert_eq!(rank.send(request().validate().set("k", [7; 4096]).add("n", 1)).number(), 1);
+        let paths: Vec<_> = (0..LIVE).map(|index| format!("/v1/jobs/job-{wave}-{index}")).collect();
+        for batch in paths.chunks(BATCH) {
+            let jobs = ask("PUT", batch, 201);
+            let mut ranks: Vec<_> = jobs.iter().map(port_of).map(Client::connect).collect();
+            for rank in &mut ranks {
+                rank.send(request().validate().set("k", [7; 4096]).add("n", 1));
+            }
+            ranks.iter_mut().for_each(|rank| assert_eq!(rank.number(), 1));
             // Leaves no socket in TIME_WAIT, so that the waves do not use up the host's ports.
-            rank.reset();
+            ranks.into_iter().for_each(Client::reset);
         }
         assert_eq!(admin.metric("muster_jobs"), LIVE as u64 + 1);
-        names().for_each(|name| {
-            assert_eq!(api.call("DELETE", &format!("/v1/jobs/{name}"), json!({})).0, 200)
-        });
+        paths.chunks(BATCH).for_each(|batch| drop(ask("DELETE", batch, 200)));
         admin.await_metric("muster_memory_bytes", 0);
         (admin.metric("process_resident_memory_bytes"), admin.metric("process_open_fds"))
     };
 
-    let after: Vec<_> = (0..10).map(wave).collect();
-    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[2], after[9]);
+    let after: Vec<_> = (0..4).map(wave).collect();
+    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[1], after[3]);
     // The scrape's own connection, and the one before it, may or may not be counted.
     assert!(descriptors <= warm_descriptors + 2, "{after:?}");
-    // Leaking half a kilobyte a job would show.
+    // A job takes 8 KiB, and leaking a quarter of that would show.
     assert!(bytes < warm_bytes + (3 << 20), "{after:?}");
 }
 
