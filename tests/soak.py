@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import itertools
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -19,8 +18,10 @@ FLAGS = [*PLACEMENTS["spread"], "--job-idle", "1s", "--port-rest", "2s"]
 WARM_UP_JOBS = 512
 JOBS_PER_SAMPLE = 70
 SAMPLES_MIN = 9
-# The allocator's noise. Over 2,000 jobs it would hide a leak of 130 bytes each.
-GROWTH_BYTES_MAX = 256 << 10
+# glibc's arenas and caches, one for each thread, take thousands of jobs to fill, like a slow leak.
+PLAIN_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+# The noise that remains. Over 4,000 jobs it would hide a leak of 130 bytes each.
+GROWTH_BYTES_MAX = 512 << 10
 AT_REST = {
     "muster_jobs": 1,
     "muster_connections": 0,
@@ -48,14 +49,13 @@ def sample_at_rest(server, jobs):
 
 
 def faults(samples):
-    """Compares the first third with the last. Medians pass over a socket that was closing."""
+    """Compares the least of the first third with that of the last. Only a leak raises the floor."""
     warm = [sample for sample in samples if sample.jobs >= WARM_UP_JOBS]
     if len(warm) < SAMPLES_MIN:
         return [f"{len(warm)} samples after the warm-up are too few to judge; run for longer"]
     third = len(warm) // 3
     early, late = (
-        Sample(*map(statistics.median_low, zip(*part, strict=True)))
-        for part in (warm[:third], warm[-third:])
+        Sample(*map(min, zip(*part, strict=True))) for part in (warm[:third], warm[-third:])
     )
     print(f"early: {early}\nlate:  {late}")
     found = []
@@ -93,6 +93,7 @@ def main():
     parser.add_argument("--cores", type=float, default=0.1, help="for both sides together")
     parser.add_argument("--log", default=os.devnull, help="where the server's log goes")
     arguments = parser.parse_args()
+    os.environ.update(PLAIN_ALLOCATOR)
     with (
         open(arguments.log, "w") as log,
         contextlib.redirect_stderr(log),

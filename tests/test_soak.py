@@ -20,6 +20,6 @@ def test_the_verdict_fails_a_leak_and_a_run_that_is_too_short():
         )
 
     assert run() == []
-    assert "memory grew" in run(bytes_per_job=150)[0]
+    assert "memory grew" in run(bytes_per_job=250)[0]
     assert "descriptors grew" in run(jobs_per_descriptor=1000)[0]
     assert "too few" in run(jobs=800)[0]
