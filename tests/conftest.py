@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import environments, package  # noqa: E402
 from harness.musterd import DRIVERS, PLACEMENTS, Musterd  # noqa: E402
+from harness.sandbox import Sandbox  # noqa: E402
 from harness.stock import Stock  # noqa: E402
 
 
@@ -47,6 +48,12 @@ def musterd(io, placement):
     """A fresh server on each driver, with its job at home and spread."""
     with Musterd(*placement, io=io) as server:
         yield server
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Python environments holding the real frameworks, each installed on first use.
+"""Environments holding the real frameworks and tools, each installed on first use.
 
 As a script, installs the named environments and prints the directory of each. It uses the
 standard library alone, because it also installs pytest.
@@ -22,6 +22,13 @@ class Environment:
     pypi: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Debian:
+    """Packages that are unpacked, never installed: that needs no root, and starts no service."""
+
+    packages: tuple[str, ...]
+
+
 def conda_pytorch(version: str) -> Environment:
     # A quarter the size of PyPI's build, which brings CUDA. These releases predate NumPy 2.
     return Environment(conda=(f"pytorch-cpu={version}", "python=3.10", "numpy<2"))
@@ -38,6 +45,11 @@ ENVIRONMENTS = {
     "paddle-3.3": Environment(pypi=("paddlepaddle==3.3.1", "setuptools<80")),
     "xgboost-2.1": Environment(pypi=("xgboost-cpu==2.1.4",)),
     "xgboost-3.2": Environment(pypi=("xgboost-cpu==3.2.0",)),
+    "grafana-sdk": Environment(pypi=("grafana-foundation-sdk==0.0.21",)),
+    "kubernetes-schemas": Environment(pypi=("kubernetes-validate==1.37.0",)),
+    "helm": Environment(conda=("kubernetes-helm",)),
+    "prometheus": Debian(("prometheus",)),
+    "systemd": Debian(("systemd", "libsystemd-shared")),
 }
 
 
@@ -68,7 +80,8 @@ def install(name: str) -> Path:
     with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # A virtual environment dies with the interpreter that it links to.
-        if complete.exists() and (prefix / "bin" / "python").exists():
+        interpreter = prefix / "bin" / "python"
+        if complete.exists() and (interpreter.exists() or not interpreter.is_symlink()):
             return prefix
         commands = install_commands(name, prefix)
         print(f"installing {name} into {prefix}", file=sys.stderr, flush=True)
@@ -86,6 +99,8 @@ def install(name: str) -> Path:
 
 def install_commands(name: str, prefix: Path) -> list[list[str]]:
     environment = ENVIRONMENTS[name]
+    if isinstance(environment, Debian):
+        return [[str(Path(__file__).with_name("unpack-debs")), str(prefix), *environment.packages]]
     if not environment.conda:
         commands = [[sys.executable, "-m", "venv", str(prefix)]]
     elif micromamba := shutil.which("micromamba"):
