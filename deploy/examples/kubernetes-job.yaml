@@ -1,0 +1,50 @@
+# Four nodes of eight GPUs. No pod hosts a store, so none needs a Service or a stable name.
+#
+# The image needs PyTorch and the torchrun plug-in. The tenant's token comes from:
+#   kubectl create secret generic muster-token --from-file=token=vision.token
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train-7
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 3
+  template:
+    metadata:
+      labels:
+        # What the chart's NetworkPolicy admits by default.
+        muster-client: "true"
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: train
+          image: registry.example.com/train:1
+          command:
+            - torchrun
+            - --rdzv-backend=muster
+            # If it hangs: muster why train-7
+            - --rdzv-id=$(JOB_NAME)
+            - --local-addr=$(POD_IP)
+            - --nnodes=4
+            - --nproc-per-node=8
+            - --max-restarts=3
+            - train.py
+          env:
+            # The chart's release `muster`, in the namespace `muster`.
+            - name: MUSTER_SERVER
+              value: muster.muster.svc:29501
+            - name: MUSTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: muster-token, key: token}
+            - name: JOB_NAME
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['job-name']"}
+            # Other pods cannot resolve this one's host name.
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          resources:
+            limits:
+              nvidia.com/gpu: 8

@@ -1,0 +1,8 @@
+apiVersion: v2
+name: muster
+description: A rendezvous server for distributed training jobs, alone or as a pool
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# For port ranges in a NetworkPolicy.
+kubeVersion: ">=1.25.0-0"

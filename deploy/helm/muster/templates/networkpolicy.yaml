@@ -1,0 +1,30 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $ports := .Values.ports }}
+# Egress is left open: the server dials etcd, its peers and the ranks of a bootstrap.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "muster.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "muster.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* A rule whose `from` is empty admits everyone. */}}
+    {{- with .Values.networkPolicy.clients }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports:
+        - {port: {{ int $ports.admin }}}
+        - {port: {{ int $ports.standing }}}
+        - {port: {{ int $ports.firstJob }}, endPort: {{ int $ports.lastJob }}}
+    {{- end }}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "muster.selector" . | nindent 14 }}
+        {{- with .Values.networkPolicy.monitors }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      ports:
+        - {port: {{ int $ports.admin }}}
+{{- end }}

@@ -1,0 +1,28 @@
+# The job API. It has no standing port, which in a pool would deal one job's ranks to several servers.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "muster.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "muster.selector" . | nindent 4 }}
+  # While a lone server drains, its launchers still renew and drop their holds here.
+  publishNotReadyAddresses: {{ le (int .Values.replicas) 1 }}
+  ports:
+    - {name: admin, port: {{ int .Values.ports.admin }}, targetPort: admin}
+---
+# A name for each server, draining or not: for standing jobs, and for Prometheus.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-pods
+  labels:
+    {{- include "muster.labels" . | nindent 4 }}
+    app.kubernetes.io/component: pods
+spec:
+  clusterIP: None
+  selector: {{- include "muster.selector" . | nindent 4 }}
+  publishNotReadyAddresses: true
+  ports:
+    - {name: standing, port: {{ int .Values.ports.standing }}, targetPort: standing}
+    - {name: admin, port: {{ int .Values.ports.admin }}, targetPort: admin}

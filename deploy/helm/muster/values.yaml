@@ -1,0 +1,84 @@
+# Build it from deploy/container/Containerfile, and push it to a registry of yours.
+image:
+  repository: muster
+  # By default, the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# More than one server is a pool, which needs etcd.
+replicas: 1
+etcd:
+  # As in ["http://etcd-0.etcd:2379", "http://etcd-1.etcd:2379"]. Pools that share an etcd each need
+  # their own settings.etcd_prefix.
+  urls: []
+
+# A Secret of yours, by default RELEASE-tokens. It has the key operator.token, and NAME.token for
+# each tenant. Its keys are files beside muster.toml, so a tenant's client_ca can be one too.
+tokensSecret: ""
+
+# Each is a [tenants.NAME] table, as in `vision: {jobs_max: 100, bytes_max: 4GiB}`.
+# A change restarts nothing; the servers apply it on SIGHUP.
+tenants: {}
+
+# Other keys of muster.toml, as in `stuck_after: 2m`. A change replaces the pods, draining each.
+settings:
+  log_format: json
+
+# "[::]" on an IPv6 cluster.
+listenHost: 0.0.0.0
+ports:
+  standing: 29500
+  admin: 29501
+  # Ranks dial these on the pod's own address, so no Service lists them.
+  firstJob: 20000
+  lastJob: 27999
+
+# For ranks outside the cluster, or to use the node's sysctls. NetworkPolicy then has no effect.
+hostNetwork: false
+
+tls:
+  # A Secret with tls.crt and tls.key, and with ca.crt if `admin` is on.
+  secret: ""
+  # HTTPS on the admin port. The certificate must name RELEASE.NAMESPACE.svc and localhost,
+  # and in a pool *.RELEASE-pods.NAMESPACE.svc too.
+  admin: false
+
+# How long a pod that is told to stop waits for its jobs. Those still running then are broken.
+drainSeconds: 86400
+
+# Where deploy/container/seccomp.json is, under each kubelet's seccomp directory. Without it the
+# runtime's own profile applies, which blocks io_uring, and the server uses epoll.
+seccompProfile: ""
+
+# As in `net.core.somaxconn: 65535`. The kubelet must allow each with --allowed-unsafe-sysctls.
+sysctls: {}
+
+# There is one reactor for each core of the CPU limit, and memory_max is half the memory limit.
+resources:
+  requests: {cpu: 2, memory: 4Gi}
+  limits: {cpu: 2, memory: 4Gi}
+
+# These need the Prometheus operator.
+monitoring:
+  serviceMonitor: false
+  # Makes a PrometheusRule: --set-file monitoring.rules=deploy/prometheus/muster-alerts.yml
+  rules: ""
+  # Whatever labels your Prometheus selects by.
+  labels: {}
+
+networkPolicy:
+  enabled: false
+  # Who may reach the admin port and jobs' ports.
+  clients:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {muster-client: "true"}
+  # Who may reach the admin port alone.
+  monitors:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
