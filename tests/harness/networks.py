@@ -38,7 +38,9 @@ class Network(contextlib.ExitStack):
 
     def wire(self, other, name, ours, theirs):
         """Joins two networks by a cable, with these lists of addresses at its ends."""
-        self.run("ip", "link", "add", name, "type", "veth", "peer", name, "netns", other._holder.pid)
+        self.run(
+            "ip", "link", "add", name, "type", "veth", "peer", name, "netns", other._holder.pid
+        )
         for network, addresses in ((self, ours), (other, theirs)):
             for address in addresses:
                 network.run("ip", "address", "add", f"{address}/24", "dev", name)

@@ -1,0 +1,72 @@
+"""The packages, through dpkg from installing to purging, in a throw-away root."""
+
+import json
+import os
+import signal
+import stat
+
+from harness.processes import binary, run
+from harness.sandbox import DEPLOY
+
+
+def prepare_host(sandbox, root):
+    """The packages' scripts will see the root's /etc, and a systemctl that only takes notes."""
+    files = {
+        # The sandbox has only one user and one group.
+        "etc/passwd": "muster:x:0:0::/nonexistent:/bin/false\n",
+        "etc/group": "muster:x:0:\n",
+        "etc/hosts": "127.0.0.1 localhost\n",
+        "run/systemd/system/.keep": "",
+        "var/lib/dpkg/status": "",
+        "stubs/systemctl": f'#!/bin/sh\necho "$*" >> {root}/systemctl.log\n',
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "stubs/systemctl").chmod(0o755)
+    for directory in ("etc", "run"):
+        sandbox.run("mount", "--no-mtab", "--bind", root / directory, f"/{directory}")
+
+
+def test_the_packages_run_a_job_and_are_upgraded_without_losing_one(sandbox, tmp_path):
+    build = [DEPLOY / "debian/build", "--binaries", binary("musterd").parent, "--output", tmp_path]
+    packages = run(*build).splitlines()
+    root = tmp_path / "root"
+    prepare_host(sandbox, root)
+
+    def dpkg(*arguments):
+        force = "--force-script-chrootless,depends,bad-path"
+        path = f"{root / 'stubs'}:{os.environ['PATH']}"
+        return sandbox.run(
+            "dpkg", f"--root={root}", "--log=/dev/null", force, *arguments, PATH=path
+        )
+
+    def systemctl_calls():
+        return set((root / "systemctl.log").read_text().splitlines())
+
+    dpkg("--install", *packages)
+    config, token = root / "etc/muster/muster.toml", root / "etc/muster/operator.token"
+    secret = token.read_text()
+    assert (len(secret), stat.S_IMODE(token.stat().st_mode)) == (64, 0o640)
+    server = sandbox.start(root / "usr/bin/musterd", MUSTER_CONFIG="/etc/muster/muster.toml")
+    muster = [root / "usr/bin/muster", "--token-file", token]
+    sandbox.await_success(server, *muster, "job", "list")
+    sandbox.run_gloo_job(*muster)
+
+    job = json.loads(sandbox.run(*muster, "job", "create", "train", "--json"))
+    edited = config.read_text() + "# Edited.\n"
+    config.write_text(edited)
+    assert "operator.token upgrade" in dpkg("--install", *packages)
+    assert (config.read_text(), token.read_text()) == (edited, secret)
+    assert stat.S_IMODE(config.parent.stat().st_mode) == 0o2750
+    assert systemctl_calls() == {"daemon-reload", "--quiet is-active musterd"}
+
+    successor = json.loads(sandbox.run(*muster, "upgrade", "--json"))["to"]["pid"]
+    sandbox.callback(os.kill, successor, signal.SIGKILL)
+    assert server.wait() == 0
+    assert os.readlink(f"/proc/{successor}/exe") == str(root / "usr/bin/musterd")
+    assert json.loads(sandbox.run(*muster, "job", "show", "train", "--json"))["id"] == job["id"]
+
+    dpkg("--purge", "muster-server", "muster")
+    assert "stop musterd" in systemctl_calls()
+    assert not (root / "etc/muster").exists()

@@ -1,0 +1,121 @@
+"""The unit, the sysctl file, the example settings, the seccomp profile and the Slurm script."""
+
+import errno
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import environments
+from harness.certificates import Authority
+from harness.job_api import JobApi
+from harness.musterd import Musterd
+from harness.processes import PROGRAMS, binary, run
+from harness.sandbox import DEPLOY
+
+UNIT = DEPLOY / "systemd/musterd.service"
+PROFILE = DEPLOY / "container/seccomp.json"
+
+
+@pytest.fixture(scope="module")
+def systemd_analyze():
+    root = environments.install("systemd")
+    directories = {path.parent for path in root.rglob("lib*.so*")}
+    libraries = f"LD_LIBRARY_PATH={':'.join(map(str, directories))}"
+    units = next(root.rglob("sysinit.target")).parent
+    return ["env", libraries, f"SYSTEMD_UNIT_PATH={units}", root / "usr/bin/systemd-analyze"]
+
+
+def test_systemd_finds_no_fault_in_the_unit(systemd_analyze, sandbox, tmp_path):
+    unit = tmp_path / UNIT.name
+    unit.write_text(UNIT.read_text().replace("/usr/bin/musterd", str(binary("musterd"))))
+    # An unknown key is only a warning, so the status is not enough.
+    verdict = sandbox.attempt(*systemd_analyze, "verify", "--man=no", unit)
+    assert (verdict.returncode, verdict.stdout + verdict.stderr) == (0, "")
+    # An exposure of 2 in 10.
+    run(*systemd_analyze, "security", "--offline=yes", "--threshold=20", unit)
+
+
+def test_the_sysctl_file_satisfies_the_host_check(sandbox):
+    text = (DEPLOY / "systemd/90-muster.conf").read_text()
+    check = [binary("musterd"), "--check", "--expect-ranks", 16384]
+    assert sandbox.attempt(*check).returncode == 1
+    for name, value in re.findall(r"^#?([\w.]+) = (.*)$", text, re.MULTILINE):
+        # Only these belong to the sandbox rather than to the host.
+        assert name.startswith("net.")
+        sandbox.run("sh", "-c", f"echo {value} > /proc/sys/{name.replace('.', '/')}")
+    sandbox.run(*check)
+
+
+def test_the_example_settings_work_with_every_line_turned_on(sandbox, tmp_path):
+    config = tmp_path / "muster.toml"
+    config.write_text(re.sub(r"(?m)^#(?=\S)", "", (DEPLOY / "muster.toml").read_text()))
+    for holder in ("operator", "vision"):
+        (tmp_path / f"{holder}.token").write_text(f"of-{holder}")
+    authority = Authority(tmp_path, "pool")
+    identity = authority.issue("server", "subjectAltName=IP:127.0.0.1")
+    shutil.copy(identity.certificate, tmp_path / "server.pem")
+    shutil.copy(identity.key, tmp_path / "server.key")
+
+    server = sandbox.start(binary("musterd"), "--config", config)
+    create = [binary("muster"), "--ca", authority.certificate, "job", "create", "train", "--json"]
+    sandbox.await_success(server, *create, MUSTER_TOKEN="of-vision")
+    job = json.loads(sandbox.run(*create, MUSTER_TOKEN="of-vision"))
+    assert (job["tenant"], job["host"]) == ("vision", "muster.example.com")
+
+
+def confined(profile):
+    return [sys.executable, PROGRAMS / "under_seccomp.py", profile]
+
+
+def test_the_server_needs_no_call_that_the_seccomp_profile_lacks(io, sandbox, tmp_path):
+    # A refusal could go unnoticed, so here it kills. The C library does without clone3.
+    profile = json.loads(PROFILE.read_text()) | {"defaultAction": "SCMP_ACT_KILL_PROCESS"}
+    clone3 = {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS}
+    profile["syscalls"].append(clone3)
+    (tmp_path / "fatal.json").write_text(json.dumps(profile))
+    fatal = confined(tmp_path / "fatal.json")
+    flags = ["--io", io, "--reactors=2", "--spread-after=8", "--listen=0.0.0.0:29500"]
+
+    server = sandbox.start(*fatal, binary("musterd"), *flags)
+    muster = [*fatal, binary("muster"), "--server=localhost"]
+    sandbox.await_success(server, binary("muster"), "job", "list")
+    sandbox.run(binary("bench"), "--ranks", 64, "--target", "127.0.0.1:29500")
+    sandbox.run(*fatal, "sh", "-c", f"kill -HUP {server.pid}")
+    for command in ("job create train", "why train", "job end train", "drain"):
+        sandbox.run(*muster, *command.split())
+    assert f'io="{io}"' in sandbox.get("http://127.0.0.1:29501/metrics")
+    server.terminate()
+    assert server.wait() == 0
+
+
+def test_the_seccomp_profile_refuses_what_it_does_not_list(sandbox):
+    sandbox.run("unshare", "--net", "true")
+    refused = sandbox.attempt(*confined(PROFILE), "unshare", "--net", "true", LC_ALL="C")
+    assert "Function not implemented" in refused.stderr
+
+
+def test_the_slurm_example_runs_a_job_through_the_installed_wheel(python_package, tmp_path):
+    srun = tmp_path / "srun"
+    task = "SLURM_JOB_ID=4711 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1"
+    srun.write_text(f'#!/bin/sh\n{task} exec "$@" </dev/null\n')
+    srun.chmod(0o755)
+    (tmp_path / "token").write_text("any")
+    path = [tmp_path, binary("muster").parent, Path(sys.executable).parent, "/usr/bin", "/bin"]
+    with Musterd(io="epoll") as server:
+        output = run(
+            *("bash", DEPLOY / "examples/slurm.sbatch", PROGRAMS / "reporting_rank.py", 0),
+            PATH=":".join(map(str, path)),
+            PYTHONPATH=python_package,
+            MUSTER_SERVER=JobApi(server).endpoint,
+            MUSTER_TOKEN_FILE=str(tmp_path / "token"),
+            SLURM_GPUS_ON_NODE="2",
+            GLOO_SOCKET_IFNAME="lo",
+        )
+    reports = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert [report["sum"] for report in reports] == [11, 11]
+    # Only the plug-in makes rounds.
+    assert re.fullmatch(r"slurm-4711\.0\.0\.\w+\.round-0", reports[0]["job"])
