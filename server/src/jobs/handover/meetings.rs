@@ -15,6 +15,9 @@ use crate::jobs::tracker::{
 use crate::snapshot::{self as saved, Bytes, Clock, Moment, Unfit};
 use crate::store::{Account, Address, Resource};
 
+/// A node's place sizes a table. No job has had this many links at once, each with a descriptor.
+const LINK_PLACES_MAX: usize = 1 << 20;
+
 impl Communicators {
     pub(super) fn save(&self, clock: Clock) -> (Vec<saved::Communicator>, Option<Moment>) {
         let Self { incomplete, last_check_in } = self;
@@ -200,6 +203,7 @@ impl Nodes {
             let node =
                 Arc::new(Mutex::new(Node { host: host.clone(), seats: seats.collect(), charge }));
             match place {
+                Some(LINK_PLACES_MAX..) => return Err(Unfit("a relay's node is out of place")),
                 Some(place) => linked.push((place, node)),
                 None => unlinked.push((host, node)),
             }
