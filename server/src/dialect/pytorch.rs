@@ -68,7 +68,10 @@ impl PyTorch {
             self.waits.answer_if_released(cx);
         }
         if let Some(wait) = self.waits.parked.take() {
-            client.abandon(wait, cx);
+            let key = sole_key(&wait);
+            if !client.abandon(wait, cx) {
+                self.waits.woken_by = key;
+            }
         }
         if let Some(key) = self.waits.woken_by.take() {
             client.store.offer_again(&key, &mut cx.effects.wakes);
@@ -240,6 +243,10 @@ fn reply_with_value(store: &Store, key: &[u8], cx: &mut Context<'_>) {
     });
 }
 
+fn sole_key(wait: &Wait) -> Option<Key> {
+    wait.keys().first().filter(|_| wait.keys().len() == 1).cloned()
+}
+
 impl Waits {
     /// Checks that a wait may begin, and returns the time that it counts from.
     fn begin<'k>(
@@ -269,16 +276,19 @@ impl Waits {
         if let Some(wait) = self.parked.take_if(|wait| wait.is_released()) {
             cx.outbox.put(&[STOP_WAITING]);
             cx.effects.parked.push(cx.now - wait.parked_at());
-            self.woken_by = wait.keys().first().filter(|_| wait.keys().len() == 1).cloned();
+            self.woken_by = sole_key(&wait);
         }
     }
 
     fn cancel(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
         if let Some(wait) = self.parked.take() {
             let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
-            match client.cancel(wait, cx) {
-                true => self.cancelled = retry.map(Box::new),
-                false => cx.outbox.put(&[STOP_WAITING]),
+            let key = sole_key(&wait);
+            if client.cancel(wait, cx) {
+                self.cancelled = retry.map(Box::new);
+            } else {
+                cx.outbox.put(&[STOP_WAITING]);
+                self.woken_by = key;
             }
         }
         cx.outbox.put(&[WAIT_CANCELED]);

@@ -138,3 +138,20 @@ fn a_consumer_that_gave_up_does_not_keep_a_drained_queue_alive() {
     }
     world.assert_holds_nothing();
 }
+
+#[test]
+fn an_item_goes_to_the_next_consumer_if_the_first_left_before_it_could_be_told() {
+    let mut world = World::new();
+    let [first, second, producer] = world.ranks();
+    world.tell(first, request().wait(&["q"]));
+    world.tell(second, request().wait(&["q"]));
+    // In mid-request it cannot look at its wait, just as if the push came from another reactor.
+    world.steps_per_visit = 2;
+    world.deliver(first, request().multi_get(&super::numbered_keys(100)).bytes());
+    assert!(!world.visit(first));
+    world.deliver(producer, request().queue_push("q", "item").bytes());
+    world.visit(producer);
+    world[first].send_away();
+    world.settle();
+    assert_eq!(world.replies(second), RELEASED);
+}
