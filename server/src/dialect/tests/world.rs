@@ -31,11 +31,11 @@ pub struct Connection {
     pub refusal: Option<Refusal>,
     /// In place of the host that each client has to itself.
     pub peer: Option<SocketAddr>,
-    session: Session,
-    parting: Option<Parting>,
-    leaving: bool,
+    pub session: Session,
+    pub parting: Option<Parting>,
+    pub leaving: bool,
     /// Held until it has closed.
-    place: Option<Charge>,
+    pub place: Option<Charge>,
 }
 
 pub struct World {
@@ -209,7 +209,7 @@ impl Client {
 
 impl Connection {
     /// Returns false if the budget ran out.
-    fn run(&mut self, cx: &mut Context<'_>) -> bool {
+    pub fn run(&mut self, cx: &mut Context<'_>) -> bool {
         while !self.leaving {
             match self.session.step(&self.inbox, cx) {
                 Ok(Step::Served { bytes, .. }) => drop(self.inbox.drain(..bytes)),
@@ -229,7 +229,7 @@ impl Connection {
         has_left
     }
 
-    fn send_away(&mut self) {
+    pub fn send_away(&mut self) {
         (self.leaving, self.parting) = (true, None);
     }
 }
