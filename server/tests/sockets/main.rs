@@ -12,6 +12,7 @@ mod closing;
 mod faults;
 mod flow;
 mod leases;
+mod linearizable;
 mod old_pytorch;
 mod paddle;
 mod placement;

@@ -1,0 +1,177 @@
+//! Clients on every reactor of the real binary race on one key at a time, and what they saw must
+//! fit some order of their requests in which each takes effect between its sending and its reply.
+
+use std::collections::VecDeque;
+use std::sync::Barrier;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use fastrand::Rng;
+use muster_wire::pytorch::{READY, WAIT_CANCELED};
+use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
+
+use crate::harness::{Client, Musterd, PATIENCE, REACTORS, Setup, all_at_once, request};
+
+on_both_drivers!(each_key_is_linearizable);
+
+const CLIENTS: usize = 2 * REACTORS;
+const KEYS: u64 = 100;
+const CALLS_PER_KEY: usize = 25;
+
+/// A request, and last what came of it. Values are numbers, so that ADD can follow any write.
+#[derive(Clone, Debug)]
+enum Call {
+    Set(i64),
+    Get(Option<i64>),
+    Add(i64, i64),
+    CompareSet {
+        expected: Option<i64>,
+        desired: i64,
+        found: Option<i64>,
+    },
+    Delete(bool),
+    /// CHECK, or a WAIT that is cancelled at once.
+    Check(bool),
+    Push(i64),
+    /// The item, and the queue's length with it.
+    Pop(Option<(i64, usize)>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Key {
+    value: Option<i64>,
+    queue: VecDeque<i64>,
+}
+
+impl Model for Key {
+    type State = Self;
+    type Op = Call;
+    type Metadata = ();
+
+    fn init() -> Self {
+        Self::default()
+    }
+
+    fn step(before: &Self, call: &Call) -> (bool, Self) {
+        let mut key = before.clone();
+        let fits = match *call {
+            Call::Set(value) => {
+                key.value = Some(value);
+                true
+            }
+            Call::Get(found) => found == key.value,
+            Call::Add(delta, total) => *key.value.insert(key.value.unwrap_or(0) + delta) == total,
+            Call::CompareSet { expected, desired, found } => {
+                key.value = if key.value == expected { Some(desired) } else { key.value };
+                found == key.value.or(expected)
+            }
+            Call::Delete(removed) => removed == key.value.take().is_some(),
+            Call::Check(ready) => ready == (key.value.is_some() || !key.queue.is_empty()),
+            Call::Push(item) => {
+                key.queue.push_back(item);
+                true
+            }
+            Call::Pop(popped) => popped == key.queue.pop_front().map(|it| (it, before.queue.len())),
+        };
+        (fits, key)
+    }
+}
+
+fn number_in(client: &mut Client) -> Option<i64> {
+    let blob = String::from_utf8(client.blob()).unwrap();
+    (!blob.is_empty()).then(|| blob.parse().unwrap())
+}
+
+/// `seen` is the last value that this client read.
+fn call(client: &mut Client, key: &str, seen: &mut Option<i64>, rng: &mut Rng) -> Call {
+    let number = rng.i64(1..1 << 40);
+    let text = number.to_string();
+    match rng.u8(..16) {
+        0 => {
+            client.send(request().set(key, text)).sync();
+            Call::Set(number)
+        }
+        1 | 2 => {
+            *seen = number_in(client.send(request().get(key)));
+            Call::Get(*seen)
+        }
+        3..7 => Call::Add(number, *seen.insert(client.add(key, number))),
+        7..10 => {
+            let (expected, old) = (*seen, seen.map(|it| it.to_string()).unwrap_or_default());
+            *seen = number_in(client.send(request().compare_set(key, old, text)));
+            Call::CompareSet { expected, desired: number, found: *seen }
+        }
+        10 => Call::Delete(client.send(request().delete_key(key)).number() == 1),
+        11 => Call::Check(client.send(request().check(&[key])).byte() == READY),
+        12 => {
+            let is_released =
+                client.send(request().wait(&[key]).cancel_wait()).byte() != WAIT_CANCELED;
+            assert!(!is_released || client.byte() == WAIT_CANCELED);
+            Call::Check(is_released)
+        }
+        13 => {
+            client.send(request().queue_push(key, text)).sync();
+            Call::Push(number)
+        }
+        _ => {
+            let length = client.send(request().queue_pop(key)).number() as usize;
+            Call::Pop((length > 0).then(|| (number_in(client).unwrap(), length)))
+        }
+    }
+}
+
+fn timed(call_time: i64, op: Call, return_time: i64) -> Operation<Key> {
+    Operation { client_id: None, call_time, return_time, op, metadata: None }
+}
+
+fn verdict(history: &[Operation<Key>]) -> CheckResult {
+    check_operations_timeout(history, PATIENCE)
+}
+
+fn each_key_is_linearizable(setup: Setup) {
+    let flags = ["--reactors", &REACTORS.to_string(), "--spread-after", "0"];
+    let mut musterd = Musterd::spawn(&mut setup.command(&flags));
+    let mut clients = [musterd.address(); CLIENTS].map(Client::join);
+    for reactor in 0..REACTORS {
+        let series = format!("muster_reactor_connections{{reactor=\"{reactor}\"}}");
+        musterd.admin().await_metric(&series, (CLIENTS / REACTORS) as u64);
+    }
+
+    let (clock, mut overlaps) = (AtomicI64::new(0), 0);
+    for key in 0..std::env::var("KEYS").map_or(KEYS, |it| it.parse().unwrap()) {
+        let (name, start) = (key.to_string(), Barrier::new(CLIENTS));
+        let histories = all_at_once(&mut clients, |rank, client| {
+            let (rng, seen) = (&mut Rng::with_seed(key << 8 | rank as u64), &mut None);
+            let tick = || clock.fetch_add(1, SeqCst);
+            start.wait();
+            Vec::from_iter(
+                (0..CALLS_PER_KEY).map(|_| timed(tick(), call(client, &name, seen, rng), tick())),
+            )
+        });
+        let mut history = histories.concat();
+        history.sort_by_key(|it| it.call_time);
+        overlaps += history.windows(2).filter(|it| it[1].call_time < it[0].return_time).count();
+        let lines =
+            history.iter().map(|it| format!("{}..{} {:?}\n", it.call_time, it.return_time, it.op));
+        assert_eq!(verdict(&history), CheckResult::Ok, "key {key}:\n{}", String::from_iter(lines));
+    }
+    assert!(overlaps > 0, "no two requests were ever under way together");
+}
+
+#[test]
+fn the_checker_rejects_what_no_order_explains() {
+    use Call::*;
+    let swap = |desired| CompareSet { expected: None, desired, found: Some(desired) };
+    let check = |calls: &[(i64, Call, i64)]| {
+        verdict(&Vec::from_iter(calls.iter().cloned().map(|(from, op, to)| timed(from, op, to))))
+    };
+    assert_eq!(check(&[(0, Set(1), 3), (1, Get(None), 2)]), CheckResult::Ok);
+    for history in [
+        &[(0, Set(1), 1), (2, Get(None), 3)][..],
+        &[(0, Add(1, 1), 2), (1, Add(1, 1), 3)],
+        &[(0, swap(1), 2), (1, swap(2), 3)],
+        &[(0, Push(1), 1), (2, Pop(Some((1, 1))), 4), (3, Pop(Some((1, 1))), 5)],
+    ] {
+        assert_eq!(check(history), CheckResult::Illegal, "{history:?}");
+    }
+}
