@@ -54,10 +54,10 @@ pub fn job_request(_: u8, body: &[u8]) -> bool {
     true
 }
 
-/// A value means the same as a flag and in the file.
+/// A value means the same as a flag and in the file, which alone refuses one of several lines.
 pub fn setting_values(variant: u8, text: &[u8]) -> bool {
     let ((key, _), text) = (pick(variant, &SETTINGS), String::from_utf8_lossy(text));
-    if may_be_looked_up(&text) {
+    if may_be_looked_up(&text) || text.trim().contains('\n') {
         return false;
     }
     let flag = load(format!("--{}={text}", key.replace('_', "-")).into());
