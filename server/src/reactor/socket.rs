@@ -50,11 +50,22 @@ pub fn dial(to: SocketAddr) -> io::Result<OwnedFd> {
 pub fn is_local(address: SocketAddr) -> bool {
     let source = || {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        // Left to choose, IPv4 would reach a secondary address from the interface's primary one.
+        // `ip_nonlocal_bind` lets any address be bound, but there is then no route from it.
+        if address.is_ipv4() {
+            socket.bind(&SocketAddr::new(address.ip(), 0).into())?;
+        }
         socket.connect(&address.into())?;
         io::Result::Ok(socket.local_addr()?.as_socket().map(|source| source.ip()))
     };
-    // In doubt it is, since the answer keeps the server from dialling itself.
-    address.ip().is_loopback() || source().map_or(true, |source| source == Some(address.ip()))
+    match source() {
+        Ok(source) => source == Some(address.ip()),
+        // In doubt it is, since the answer keeps the server from dialling itself.
+        Err(error) => !matches!(
+            error.raw_os_error(),
+            Some(libc::EADDRNOTAVAIL | libc::ENETUNREACH | libc::EINVAL)
+        ),
+    }
 }
 
 /// The peer's address, with an IPv4 peer of an IPv6 socket shown as IPv4.
