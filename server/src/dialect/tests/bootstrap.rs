@@ -259,6 +259,27 @@ fn only_the_callers_host_and_the_jobs_networks_are_dialled() {
 }
 
 #[test]
+fn loopback_is_dialled_for_no_other_host_whatever_the_networks() {
+    for to in ["127.0.0.1:1000", "127.9.9.9:1000", "[::1]:1000", "[::ffff:127.0.0.1]:1000"] {
+        let outcome = |peer: &str, ranks| {
+            let mut world = world_with_networks(&["0.0.0.0/0", "::/0"]);
+            let client = world.connect();
+            world[client].peer = Some(peer.parse().unwrap());
+            let check_in = CheckIn { dial_back: to.parse().unwrap(), ..rank(0, ranks) };
+            world.send(client, &check_in.encode());
+            (dials(&world, client).len(), world[client].refusal.as_ref().map(|it| it.reason()))
+        };
+        assert_eq!(outcome("127.0.0.1:40000", 1), (1, None), "{to}");
+        for peer in ["10.9.0.2:40000", "[fd00::2]:40000"] {
+            // To be told its neighbour now, to be told later, and to be told that it has failed.
+            for ranks in [1, 2, 0] {
+                assert_eq!(outcome(peer, ranks), (0, Some(Reason::DialBack)), "{to} for {peer}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_malformed_check_in_is_refused() {
     for (offset, byte) in [(8, 2), (12, 63), (12, 65), (24, 1)] {
         let mut world = World::with_charter(|it| it.options.protocol = Protocol::Bootstrap);
