@@ -11,7 +11,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Admin, Api, Client, Layout, Musterd, Setup, eventually, json_reply, musterd};
+use crate::harness::{
+    Admin, Api, Client, Layout, Musterd, Setup, eventually, io_uring_works, json_reply, musterd,
+};
 
 pub const MUSTERD: &str = env!("CARGO_BIN_EXE_musterd");
 /// For a test in which the driver plays no part.
@@ -125,9 +127,9 @@ impl Site {
     /// To the other driver and more reactors, and then to that driver again and fewer.
     #[track_caller]
     pub fn upgrade_twice(&mut self) {
-        let was_uring = self.setup.io == IoChoice::Uring;
+        let to_uring = self.setup.io == IoChoice::Epoll && io_uring_works();
         let (io, label) =
-            if was_uring { (IoChoice::Epoll, "epoll") } else { (IoChoice::Uring, "uring") };
+            if to_uring { (IoChoice::Uring, "uring") } else { (IoChoice::Epoll, "epoll") };
         for reactors in [3, 2] {
             (self.setup.io, self.reactors) = (io, reactors);
             self.upgrade();
