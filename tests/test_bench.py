@@ -1,4 +1,4 @@
-"""The load generator at full size, against the stock server, and across hosts. It checks every reply itself."""
+"""The load generator at full size, against the stock server, and across hosts."""
 
 import json
 import sys
