@@ -182,6 +182,8 @@ def test_a_token_file_and_a_tenant_are_used_and_a_proxy_is_not(
         ({"MUSTER_CA": "/missing"}, "MUSTER_CA must name"),
         ({"MUSTER_SERVER": "host:port"}, "is not an admin address"),
         ({"MUSTER_SERVER": "tcp://host:1"}, "is not an admin address"),
+        ({"MUSTER_SERVER": "host:1,"}, "is not an admin address"),
+        ({"MUSTER_SERVER": "https://a:1,http://b:1"}, "mixes"),
         ({"MUSTER_SERVER": "https://secret@host:1"}, r"^'\.\.\.@host:1' is not"),
         ({"RANK": "first"}, "RANK must be a whole number"),
     ],
@@ -203,6 +205,13 @@ def test_a_busy_server_is_asked_again_and_a_refusal_is_final(muster):
         pytest.raises(muster.MusterError, match=r"the quota message.*muster job list"),
     ):
         muster.store("mine", server=address)
+
+
+def test_the_next_address_is_tried_when_one_is_closed_or_busy(muster, api, closed_address):
+    with scripted_server((503, "")) as busy:
+        store = muster.store("mine", server=f"{closed_address}, {busy},{api.endpoint}")
+        store.set("key", "value")
+        assert list(api.leased()) == ["mine"]
 
 
 @pytest.mark.parametrize("reply", [(200, "<html>"), (200, "{}"), (404, "[1]")])

@@ -96,7 +96,8 @@ pub struct Arguments {
 #[derive(Args, Default)]
 #[command(next_help_heading = "Server")]
 pub struct ServerFlags {
-    /// The admin address; prefix https:// for TLS [env: MUSTER_SERVER] [default: 127.0.0.1:29501]
+    /// The admin address, or a pool's with commas between; prefix https:// for TLS
+    /// [env: MUSTER_SERVER] [default: 127.0.0.1:29501]
     #[arg(long, global = true, value_name = "HOST:PORT")]
     pub server: Option<String>,
     /// A file that holds your token [env: MUSTER_TOKEN_FILE]

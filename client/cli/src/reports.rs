@@ -16,6 +16,9 @@ pub fn job(api: &Api, action: &JobAction, format: Format) -> Result<String, Fail
         }
         JobAction::List { ended } => {
             let answer = api.ask(|| api.list(*ended))?;
+            for gap in &answer.value.gaps {
+                terminal::warn(format_args!("the list is incomplete: {gap}"));
+            }
             Ok(render(&answer, format, |list| listing(&list.jobs)))
         }
         JobAction::Show { name } => {

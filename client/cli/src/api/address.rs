@@ -7,48 +7,52 @@ use crate::failure::{Failure, Kind};
 
 const DEFAULT_PORT: u16 = 29501;
 
+/// One server, or several of one pool.
 #[derive(Clone, Debug)]
 pub struct Address {
     pub https: bool,
-    host: String,
-    port: u16,
+    /// As `HOST:PORT`. Never empty.
+    servers: Vec<String>,
 }
 
 impl Address {
     /// Naming an authority asks for TLS, unless the text says `http://`.
     pub fn parse(text: &str, has_authority: bool) -> Result<Self, Failure> {
-        Self::try_parse(text.trim(), has_authority).ok_or_else(|| {
+        Self::try_parse(text, has_authority).ok_or_else(|| {
             // What comes before an `@` may be a token.
             let shown = if text.contains('@') { String::new() } else { format!(", not {text:?}") };
             Kind::Usage.because(format!(
-                "--server or MUSTER_SERVER must be HOST:PORT or https://HOST:PORT{shown}"
+                "--server or MUSTER_SERVER must be HOST:PORT or https://HOST:PORT, or a list of \
+                 one kind with commas between{shown}"
             ))
         })
     }
 
+    /// A scheme holds for the whole list, so that no fail-over sends a token in the clear.
     fn try_parse(text: &str, has_authority: bool) -> Option<Self> {
-        let (https, rest) = match text.split_once("://") {
-            None => (has_authority, text),
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
-            Some(_) => return None,
-        };
-        let rest = rest.strip_suffix('/').unwrap_or(rest);
-        let (host, port) = match rest.rsplit_once(':') {
-            Some((host, port)) if !rest.ends_with(']') => (host, port.parse().ok()?),
-            _ => (rest, DEFAULT_PORT),
-        };
-        let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        let host = match host.strip_prefix('[') {
-            Some(literal) => literal.strip_suffix(']')?.parse::<Ipv6Addr>().ok()?.to_string(),
-            None if !host.is_empty() && host.bytes().all(in_name) => host.into(),
-            None => return None,
-        };
-        (port != 0).then_some(Self { https, host, port })
+        let (mut https, mut servers) = (None, Vec::new());
+        for server in text.split(',').map(str::trim) {
+            let (asked, rest) = match server.split_once("://") {
+                None => (None, server),
+                Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (Some(false), rest),
+                Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (Some(true), rest),
+                Some(_) => return None,
+            };
+            if asked.is_some_and(|asked| *https.get_or_insert(asked) != asked) {
+                return None;
+            }
+            servers.push(host_and_port(rest)?);
+        }
+        Some(Self { https: https.unwrap_or(has_authority), servers })
+    }
+
+    pub fn each(&self) -> Vec<Self> {
+        let alone = |server: &String| Self { https: self.https, servers: vec![server.clone()] };
+        self.servers.iter().map(alone).collect()
     }
 
     pub fn host_and_port(&self) -> String {
-        format!("{}:{}", bracketed(&self.host), self.port)
+        self.servers.join(",")
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -61,6 +65,21 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&if self.https { self.url("") } else { self.host_and_port() })
     }
+}
+
+fn host_and_port(text: &str) -> Option<String> {
+    let text = text.strip_suffix('/').unwrap_or(text);
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok()?),
+        _ => (text, DEFAULT_PORT),
+    };
+    let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    let host = match host.strip_prefix('[') {
+        Some(literal) => literal.strip_suffix(']')?.parse::<Ipv6Addr>().ok()?.to_string(),
+        None if !host.is_empty() && host.bytes().all(in_name) => host.into(),
+        None => return None,
+    };
+    (port != 0).then(|| format!("{}:{port}", bracketed(&host)))
 }
 
 pub(super) fn bracketed(host: &str) -> String {
@@ -80,6 +99,8 @@ mod tests {
             ("HTTPS://node7:443\r\n", "https://node7:443"),
             ("[::1]:2", "[::1]:2"),
             ("https://[::1]", "https://[::1]:29501"),
+            ("a, [::1]:2", "a:29501,[::1]:2"),
+            ("a:1,https://b:2", "https://a:1,b:2"),
         ] {
             assert_eq!(Address::parse(text, false).unwrap().to_string(), meaning);
         }
@@ -87,8 +108,8 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused_without_showing_a_password() {
-        for text in ["", ":1", "a:", "a:0", "a:65536", "::1", "tcp://a:1", "a:1/v1", "u:secret@a:1"]
-        {
+        let one = ["", ":1", "a:", "a:0", "a:65536", "::1", "tcp://a:1", "a:1/v1", "u:secret@a:1"];
+        for text in one.into_iter().chain(["a,", "a,,b", "https://a,http://b"]) {
             assert!(!Address::parse(text, false).unwrap_err().message.contains("secret"), "{text}");
         }
     }

@@ -24,6 +24,7 @@ const UPGRADE_TIMEOUT: Duration = Duration::from_secs(35);
 /// A list of a job on every port is under half of this.
 const REPLY_BYTES_MAX: u64 = 128 << 20;
 
+#[derive(Clone)]
 pub struct Http {
     agent: ureq::Agent,
     pub address: Address,
@@ -50,6 +51,11 @@ impl Http {
             .timeout_global(Some(REQUEST_TIMEOUT))
             .tls_config(tls.build());
         Ok(Self { agent: config.build().new_agent(), address, token })
+    }
+
+    /// One client for each of the address's servers.
+    pub fn each(&self) -> Vec<Self> {
+        self.address.each().into_iter().map(|address| Self { address, ..self.clone() }).collect()
     }
 
     pub fn send(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value, Failure> {

@@ -2,6 +2,7 @@
 
 mod address;
 mod credentials;
+mod failover;
 mod http;
 mod model;
 mod retry;
@@ -24,6 +25,7 @@ use crate::arguments::{self, ServerFlags};
 use crate::failure::{Failure, Kind};
 use crate::variables::Variables;
 use credentials::Token;
+use failover::Failover;
 use http::Http;
 
 /// Outlasts a restart of the server, or the arrival of every other launcher.
@@ -33,6 +35,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b
 
 pub struct Api {
     http: Http,
+    failover: Failover,
     ca: Option<PathBuf>,
     tenant: Option<String>,
     retry_for: Option<Duration>,
@@ -64,8 +67,10 @@ impl Api {
             })?),
             (flag, _) => flag,
         };
+        let http = Http::new(address, token, ca.as_deref())?;
         Ok(Self {
-            http: Http::new(address, token, ca.as_deref())?,
+            failover: Failover::among(http.each()),
+            http,
             ca: ca.map(|path| std::path::absolute(&path).unwrap_or(path)),
             tenant: flags.tenant.clone().or_else(|| variables.text("MUSTER_TENANT")),
             retry_for,
@@ -199,7 +204,11 @@ impl Api {
         path: &str,
         body: Option<Value>,
     ) -> Result<Answer<T>, Failure> {
-        let json = self.http.send(method, path, body)?;
+        let send = |server: &Http| server.send(method.clone(), path, body.clone());
+        let json = match path.starts_with("/v1/jobs") {
+            true => self.failover.any(send),
+            false => self.failover.only(send),
+        }?;
         let value = T::deserialize(&json).map_err(|error| self.http.not_muster(error))?;
         Ok(Answer { value, json })
     }

@@ -50,6 +50,9 @@ pub struct Credential {
 #[derive(Deserialize)]
 pub struct JobList {
     pub jobs: Vec<Job>,
+    /// What a pool could not list.
+    #[serde(default)]
+    pub gaps: Vec<String>,
 }
 
 #[derive(Deserialize)]

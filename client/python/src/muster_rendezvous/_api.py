@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from ._errors import MusterError, RefusedError, UnreachableError
-from ._settings import Settings
+from ._settings import Server, Settings
 
 # Long enough to sit out a storm of launchers, or a server that is still starting.
 PATIENCE_SECONDS = 60.0
@@ -123,7 +123,7 @@ class Api:
         failure = None
         for _ in attempts(self.patience_seconds):
             try:
-                return self._interpret(*self._exchange(method, target, body))
+                return self._ask_any(method, target, body)
             except UnreachableError as error:
                 if failure is None and self.patience_seconds:
                     log.warning("%s Trying for up to %g s.", error, self.patience_seconds)
@@ -131,18 +131,30 @@ class Api:
         assert failure is not None
         raise failure
 
-    def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
-        server = self.settings
+    def _ask_any(self, method: str, target: str, body: object) -> dict[str, Any]:
+        """Asks each server in turn, until one is available."""
+        servers, failures = self.settings.servers, []
+        for server in servers.in_turn():
+            # Before the answer, since a refusal also shows that the server is there.
+            servers.current = server
+            try:
+                return self._interpret(server, *self._exchange(server, method, target, body))
+            except UnreachableError as error:
+                failures.append(str(error))
+        raise UnreachableError(" ".join(failures))
+
+    def _exchange(
+        self, server: Server, method: str, target: str, body: object
+    ) -> tuple[int, bytes]:
+        tls, token, url = self.settings.tls, self.settings.token, self.settings.url_of(server)
         connection = (
-            http.client.HTTPSConnection(
-                server.host, server.port, timeout=_ATTEMPT_SECONDS, context=server.tls
-            )
-            if server.tls
-            else http.client.HTTPConnection(server.host, server.port, timeout=_ATTEMPT_SECONDS)
+            http.client.HTTPSConnection(*server, timeout=_ATTEMPT_SECONDS, context=tls)
+            if tls
+            else http.client.HTTPConnection(*server, timeout=_ATTEMPT_SECONDS)
         )
         headers = {"Content-Type": "application/json"}
-        if server.token:
-            headers["Authorization"] = f"Bearer {server.token}"
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
         content = None if body is None else json.dumps(body).encode()
         try:
             connection.request(method, target, content, headers)
@@ -153,7 +165,7 @@ class Api:
                 return response.status, content
         except ssl.SSLCertVerificationError as error:
             raise MusterError(
-                f"cannot trust {server.url}: {error.verify_message.rstrip('.')}. Set MUSTER_CA to "
+                f"cannot trust {url}: {error.verify_message.rstrip('.')}. Set MUSTER_CA to "
                 "the authority that signed its certificate, and use a host name that it lists."
             ) from None
         except (OSError, http.client.HTTPException) as error:
@@ -161,12 +173,13 @@ class Api:
             if garbled and not isinstance(error, ssl.SSLEOFError):
                 raise self._not_the_api(ascii(error)[:200]) from None
             raise UnreachableError(
-                f"cannot reach musterd at {server.url}: {error}. {_WRONG_ADDRESS}"
+                f"cannot reach musterd at {url}: {error}. {_WRONG_ADDRESS}"
             ) from None
         finally:
             connection.close()
 
-    def _interpret(self, status: int, content: bytes) -> dict[str, Any]:
+    def _interpret(self, server: Server, status: int, content: bytes) -> dict[str, Any]:
+        url = self.settings.url_of(server)
         try:
             reply = dict(json.loads(content))
             if status in (200, 201):
@@ -174,9 +187,9 @@ class Api:
             code, message = str(reply["error"]["code"]), reply["error"]["message"]
         except (ValueError, TypeError, KeyError):
             if status in (502, 503, 504):
-                raise UnreachableError(f"{self.settings.url} answered {status}.") from None
+                raise UnreachableError(f"{url} answered {status}.") from None
             raise self._not_the_api(f"status {status}") from None
-        text = f"musterd at {self.settings.url} refused: {message}. {_ADVICE.get(code, '')}".strip()
+        text = f"musterd at {url} refused: {message}. {_ADVICE.get(code, '')}".strip()
         raise UnreachableError(text) if status in (408, 503) else RefusedError(text, code)
 
     def _job(self, reply: dict[str, Any]) -> Job:
@@ -186,4 +199,5 @@ class Api:
             raise self._not_the_api(f"a job without {error}") from None
 
     def _not_the_api(self, detail: str) -> MusterError:
-        return MusterError(f"{self.settings.url} is not the job API ({detail}). {_WRONG_ADDRESS}")
+        url = self.settings.url_of(self.settings.servers.current)
+        return MusterError(f"{url} is not the job API ({detail}). {_WRONG_ADDRESS}")

@@ -49,10 +49,25 @@ def environment(**variables: str | None) -> Iterator[None]:
         apply(before)
 
 
+Server = tuple[str, int]
+
+
+@dataclass
+class Servers:
+    """One server, or several of one pool."""
+
+    listed: list[Server]
+    # The last that gave an answer, so that a dead one is waited for only once.
+    current: Server
+
+    def in_turn(self) -> list[Server]:
+        first = self.listed.index(self.current)
+        return self.listed[first:] + self.listed[:first]
+
+
 @dataclass(frozen=True)
 class Settings:
-    host: str
-    port: int
+    servers: Servers
     tls: ssl.SSLContext | None
     tenant: str | None
     token: str | None = field(repr=False)
@@ -60,20 +75,35 @@ class Settings:
     @classmethod
     def load(cls, address: str | None) -> Settings:
         configured = (variable("MUSTER_SERVER") or DEFAULT_HOST).strip()
-        scheme, host, port = _parse_address(address or configured)
+        scheme, servers = _parse_addresses(address or configured)
         authority = variable("MUSTER_CA")
         # The authority may be there only for a relay's link.
         if not scheme and configured.lower() == f"http://{address}".lower():
             scheme = "http"
-        if not scheme and (authority or configured.lower().startswith("https://")):
+        if not scheme and (authority or "https://" in configured.lower()):
             scheme = "https"
         tls = _tls_context(authority) if scheme == "https" else None
-        return cls(host, port, tls, variable("MUSTER_TENANT"), _token())
+        return cls(Servers(servers, servers[0]), tls, variable("MUSTER_TENANT"), _token())
 
     @property
     def url(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+        """Every server, as MUSTER_SERVER takes them."""
+        return ",".join(map(self.url_of, self.servers.listed))
+
+    def url_of(self, server: Server) -> str:
+        host, port = server
+        host = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.tls else 'http'}://{host}:{port}"
+
+
+def _parse_addresses(text: str) -> tuple[str, list[Server]]:
+    """A scheme holds for the whole list, so that no fail-over sends a token in the clear."""
+    # A token before an @ may have commas of its own, and must not be shown in pieces.
+    parsed = [_parse_address(part) for part in ([text] if "@" in text else text.split(","))]
+    schemes = {scheme for scheme, _, _ in parsed if scheme}
+    if len(schemes) > 1:
+        raise MusterError(f"{text!r} mixes http:// and https://")
+    return "".join(schemes), [(host, port) for _, host, port in parsed]
 
 
 def _parse_address(text: str) -> tuple[str, str, int]:
