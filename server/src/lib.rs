@@ -13,6 +13,7 @@ mod handover;
 mod host;
 pub mod jobs;
 mod logging;
+mod pool;
 mod process;
 pub mod reactor;
 mod server;

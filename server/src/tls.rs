@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::{RootCertStore, ServerConfig};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::settings::{Settings, TlsFiles};
 
@@ -30,11 +30,14 @@ pub struct Credentials {
     pub relays: Option<Arc<ServerConfig>>,
     /// By tenant. Each trusts that tenant's authority and no other.
     pub tenants: BTreeMap<String, Arc<ServerConfig>>,
+    /// For dialling etcd and the pool's other servers.
+    pub pool: Option<Arc<ClientConfig>>,
 }
 
 impl Credentials {
     pub fn load(settings: &Settings) -> Result<Self, TlsError> {
-        let Some(files) = &settings.tls else { return Ok(Self::default()) };
+        let pool = pool_config(settings)?;
+        let Some(files) = &settings.tls else { return Ok(Self { pool, ..Self::default() }) };
         let admin = server_config(files, WebPkiClientVerifier::no_client_auth())?;
         let mut relays = ServerConfig::clone(&admin);
         relays.alpn_protocols = vec![muster_wire::relay::ALPN.into()];
@@ -44,7 +47,7 @@ impl Credentials {
                 tenants.insert(tenant.name.clone(), server_config(files, verifier(authority)?)?);
             }
         }
-        Ok(Self { admin: Some(admin), relays: Some(relays.into()), tenants })
+        Ok(Self { admin: Some(admin), relays: Some(relays.into()), tenants, pool })
     }
 }
 
@@ -73,12 +76,47 @@ fn certificates(path: &Path, role: &'static str) -> Result<Vec<CertificateDer<'s
     Ok(found)
 }
 
-fn verifier(authority: &Path) -> Result<Arc<dyn ClientCertVerifier>, TlsError> {
+fn private_key(path: &Path, role: &'static str) -> Result<PrivateKeyDer<'static>, TlsError> {
+    // The parser's own errors can quote the file, which is a secret.
+    PrivateKeyDer::from_pem_slice(&read(path, role)?)
+        .map_err(|_| blame(path, role)("it holds no unencrypted PEM private key"))
+}
+
+fn roots(authority: &Path, role: &'static str) -> Result<RootCertStore, TlsError> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates(authority, "client_ca")? {
-        roots.add(certificate).map_err(blame(authority, "client_ca"))?;
+    for certificate in certificates(authority, role)? {
+        roots.add(certificate).map_err(blame(authority, role))?;
     }
-    WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
+    Ok(roots)
+}
+
+fn pool_config(
+    Settings { pool, admin_tls, .. }: &Settings,
+) -> Result<Option<Arc<ClientConfig>>, TlsError> {
+    let mut trusted = RootCertStore::empty();
+    match &pool.ca {
+        _ if pool.etcd.is_empty() => return Ok(None),
+        Some(authority) => trusted = roots(authority, "pool_ca")?,
+        None if *admin_tls || pool.etcd.iter().any(|url| url.is_tls) => {
+            trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        }
+        None => return Ok(None),
+    }
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default versions")
+        .with_root_certificates(trusted);
+    let config = match &pool.identity {
+        None => builder.with_no_client_auth(),
+        Some(TlsFiles { cert, key }) => builder
+            .with_client_auth_cert(certificates(cert, "etcd_cert")?, private_key(key, "etcd_key")?)
+            .map_err(blame(key, "the key of etcd_cert"))?,
+    };
+    Ok(Some(config.into()))
+}
+
+fn verifier(authority: &Path) -> Result<Arc<dyn ClientCertVerifier>, TlsError> {
+    WebPkiClientVerifier::builder_with_provider(roots(authority, "client_ca")?.into(), provider())
         .build()
         .map_err(blame(authority, "client_ca"))
 }
@@ -88,9 +126,7 @@ fn server_config(
     verifier: Arc<dyn ClientCertVerifier>,
 ) -> Result<Arc<ServerConfig>, TlsError> {
     let chain = certificates(&files.cert, "tls_cert")?;
-    // The parser's own errors can quote the file, which is a secret.
-    let key = PrivateKeyDer::from_pem_slice(&read(&files.key, "tls_key")?)
-        .map_err(|_| blame(&files.key, "tls_key")("it holds no unencrypted PEM private key"))?;
+    let key = private_key(&files.key, "tls_key")?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("ring supports the default versions")

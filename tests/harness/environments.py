@@ -35,6 +35,7 @@ def conda_pytorch(version: str) -> Environment:
 
 
 ENVIRONMENTS = {
+    "etcd": Debian(("etcd-server",)),
     "linters": Environment(pypi=("ruff==0.17.8", "mypy==2.5.0")),
     "torch-1.13": conda_pytorch("1.13.1"),
     "torch-2.1": conda_pytorch("2.1.2"),

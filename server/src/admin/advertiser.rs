@@ -1,9 +1,9 @@
-//! Which host a job's ranks are told to dial.
+//! Which host a job's ranks, and a pool's other servers, are told to dial.
 
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use crate::jobs::Summary;
-use crate::settings::Settings;
+use crate::settings::{Settings, Url};
 
 pub struct Advertiser {
     chosen: Option<String>,
@@ -17,7 +17,7 @@ impl Advertiser {
     pub fn new(settings: &Settings) -> Self {
         let on_wildcard = settings.standing.iter().any(|job| job.listen.ip().is_unspecified());
         let host_name = (on_wildcard && settings.advertise.is_none())
-            .then(|| rustix::system::uname().nodename().to_string_lossy().into_owned())
+            .then(host_name)
             .filter(|name| (name.as_str(), 0).to_socket_addrs().is_ok());
         let leases_on = settings.standing.first().map(|job| job.listen.ip());
         Self { chosen: settings.advertise.clone(), leases_on, host_name }
@@ -43,9 +43,32 @@ impl Advertiser {
     }
 }
 
+/// `bound` is the admin address.
+pub fn admin_url(settings: &Settings, bound: SocketAddr) -> Url {
+    settings.advertised_admin().unwrap_or_else(|| {
+        let host = match bound.ip().is_unspecified() {
+            true => settings.advertise.clone().unwrap_or_else(host_name),
+            false => bound.ip().to_string(),
+        };
+        Url { is_tls: settings.admin_tls, host, port: bound.port() }
+    })
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn other_servers_dial_the_advertised_host_in_place_of_a_wildcard() {
+        let settings = Settings { advertise: Some("muster-0".into()), ..Settings::default() };
+        let url = |bound: &str| admin_url(&settings, bound.parse().unwrap()).to_string();
+        assert_eq!(url("0.0.0.0:7"), "http://muster-0:7");
+        assert_eq!(url("[fd00::1]:7"), "http://[fd00::1]:7");
+    }
 
     #[test]
     fn a_wildcard_is_never_announced() {

@@ -1,5 +1,6 @@
 //! The `/v1` job API. `docs/api.md` is its contract.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use hyper::body::Bytes;
@@ -13,10 +14,10 @@ use super::reply::Reply;
 use crate::jobs::{Caller, Findings, HoldRequest, JobError, JobRequest, Summary, Target};
 
 #[derive(Default)]
-struct Query {
-    id: Option<String>,
-    tenant: Option<String>,
-    ended: bool,
+pub struct Query {
+    pub id: Option<String>,
+    pub tenant: Option<String>,
+    pub ended: bool,
 }
 
 #[derive(Serialize)]
@@ -46,8 +47,7 @@ pub fn handle(
     let dialable = |job: Summary| state.advertiser.dialable(job, local);
     let found = |job| Reply::json(StatusCode::OK, &dialable(job));
 
-    let segments = path.trim_end_matches('/').split('/');
-    let segments: Vec<_> = segments.map(|it| percent_decode_str(it).decode_utf8_lossy()).collect();
+    let segments = segments(path);
     let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
     Ok(match (request.method(), &segments[..]) {
         (&Method::GET, ["jobs"]) => {
@@ -93,13 +93,18 @@ pub fn handle(
     })
 }
 
+pub fn segments(path: &str) -> Vec<Cow<'_, str>> {
+    let segments = path.trim_end_matches('/').split('/');
+    segments.map(|it| percent_decode_str(it).decode_utf8_lossy()).collect()
+}
+
 pub fn moved() -> JobError {
     JobError::Unavailable("the server has just been upgraded; ask again".into())
 }
 
 impl Query {
     /// A misspelt `tenant` or `id` could end the wrong job, so unknown names are refused.
-    fn parse(text: &str) -> Result<Self, JobError> {
+    pub fn parse(text: &str) -> Result<Self, JobError> {
         let mut query = Self::default();
         for (name, value) in form_urlencoded::parse(text.as_bytes()) {
             match (&*name, value.parse()) {
@@ -116,7 +121,7 @@ impl Query {
     }
 }
 
-fn act_as(state: &State, caller: Caller, tenant: Option<&str>) -> Result<Caller, Reply> {
+pub fn act_as(state: &State, caller: Caller, tenant: Option<&str>) -> Result<Caller, Reply> {
     let Some(name) = tenant else { return Ok(caller) };
     if !caller.sees(name) {
         return Err(Reply::error(

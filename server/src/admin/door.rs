@@ -29,6 +29,10 @@ impl Door {
         self.is_open.send_replace(true);
     }
 
+    pub async fn opened(&self) {
+        self.is_open.subscribe().wait_for(|is_open| *is_open).await.ok();
+    }
+
     /// Runs `accept`, but only while the door is open.
     pub async fn admit<F: Future>(&self, accept: impl Fn() -> F) -> (F::Output, Arc<()>) {
         let mut is_open = self.is_open.subscribe();

@@ -18,10 +18,10 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::State;
 use super::places::{Place, Places};
 use super::reply::Reply;
 use super::routes::{self, Cost};
+use super::{State, pooled};
 
 /// Scrapes, diagnoses and listings at once. The other handler threads stay free for holds.
 const SURVEYS_MAX: usize = super::HANDLER_THREADS_MAX / 2;
@@ -34,19 +34,23 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// What one connection's request is served with.
-struct Visitor {
-    state: Arc<State>,
+pub struct Visitor {
+    pub state: Arc<State>,
     surveys: Arc<Semaphore>,
-    place: Place,
+    /// For listings of a whole pool.
+    pub merges: Arc<Semaphore>,
+    pub place: Place,
 }
 
 pub async fn serve(listener: TcpListener, state: Arc<State>) {
-    let (places, surveys) = (Arc::new(Places::default()), Arc::new(Semaphore::new(SURVEYS_MAX)));
+    let places = Arc::new(Places::default());
+    let [surveys, merges] = [SURVEYS_MAX; 2].map(|turns| Arc::new(Semaphore::new(turns)));
     loop {
         match state.door.admit(|| listener.accept()).await {
             (Ok((stream, _)), admitted) => {
                 let place = places.take().await;
-                let visitor = Visitor { state: state.clone(), surveys: surveys.clone(), place };
+                let (state, surveys, merges) = (state.clone(), surveys.clone(), merges.clone());
+                let visitor = Visitor { state, surveys, merges, place };
                 tokio::spawn(async move {
                     tokio::select! {
                         biased;
@@ -108,7 +112,9 @@ async fn respond(
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (head, body) = request.into_parts();
     let reply = match timeout(READ_TIMEOUT, Limited::new(body, BODY_BYTES_MAX).collect()).await {
-        Ok(Ok(body)) => handle(Request::from_parts(head, body.to_bytes()), local, visitor).await,
+        Ok(Ok(body)) => {
+            pooled::handle(Request::from_parts(head, body.to_bytes()), local, visitor).await
+        }
         Ok(Err(_)) => {
             let message = format!("the body is cut short, or longer than {BODY_BYTES_MAX} bytes");
             Reply::error(StatusCode::PAYLOAD_TOO_LARGE, message)
@@ -118,18 +124,21 @@ async fn respond(
     Ok(reply.into_response())
 }
 
-async fn handle(request: Request<Bytes>, local: IpAddr, visitor: &Visitor) -> Reply {
-    let (state, cost) = (visitor.state.clone(), routes::cost(request.uri().path()));
-    let route = move || routes::handle(&state, &request, local).unwrap_or_else(identity);
-    let turn = match cost {
-        Cost::None => return route(),
-        Cost::Lookup => None,
-        Cost::Survey => visitor.surveys.clone().acquire_owned().await.ok(),
-    };
-    let handler = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        route()
-    });
-    let failed = |_| Reply::error(StatusCode::INTERNAL_SERVER_ERROR, "see the server's log");
-    visitor.place.keep_during(handler).await.unwrap_or_else(failed)
+impl Visitor {
+    /// As this server alone would.
+    pub async fn answer(&self, request: Request<Bytes>, local: IpAddr) -> Reply {
+        let (state, cost) = (self.state.clone(), routes::cost(request.uri().path()));
+        let route = move || routes::handle(&state, &request, local).unwrap_or_else(identity);
+        let turn = match cost {
+            Cost::None => return route(),
+            Cost::Lookup => None,
+            Cost::Survey => self.surveys.clone().acquire_owned().await.ok(),
+        };
+        let handler = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            route()
+        });
+        let failed = |_| Reply::error(StatusCode::INTERNAL_SERVER_ERROR, "see the server's log");
+        self.place.keep_during(handler).await.unwrap_or_else(failed)
+    }
 }

@@ -4,6 +4,7 @@
 //! at each scrape, which costs a request nothing and lets a finished job's series vanish.
 
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
@@ -12,6 +13,7 @@ use super::{State, job_metrics};
 use crate::dialect::Operation;
 use crate::host;
 use crate::jobs::{Caller, Reason};
+use crate::pool::Member;
 use crate::reactor::{Durations, Stats};
 use crate::store::Resource;
 
@@ -59,6 +61,7 @@ pub fn render(state: &State, caller: Option<&Caller>) -> String {
     }
     holdings(&mut out, state);
     job_metrics::render(&mut out, state, caller);
+    state.pool.get().into_iter().for_each(|member| pool(&mut out, member));
     process(&mut out);
     out.0
 }
@@ -141,6 +144,21 @@ fn holdings(out: &mut Exposition, state: &State) {
     ] {
         account.limit(resource).into_iter().for_each(|limit| out.gauge(name, help).value(limit));
     }
+}
+
+fn pool(out: &mut Exposition, member: &Member) {
+    let census = member.census();
+    out.gauge("muster_pool_etcd_up", "Whether this server's last heartbeat reached etcd")
+        .value(u8::from(census.reaches_etcd));
+    let mut servers =
+        out.gauge("muster_pool_servers", "The pool's servers, as this one last saw them");
+    servers.series(&[("state", "ready")], census.ready);
+    servers.series(&[("state", "unready")], census.unready);
+    servers.series(&[("state", "lapsed")], census.lapsed);
+    out.counter("muster_pool_forwarded_total", "Requests that were passed on to another server")
+        .value(member.forwarded.load(Relaxed));
+    out.counter("muster_pool_jobs_lost_total", "Other servers' jobs that this one found lost")
+        .value(member.jobs_lost.load(Relaxed));
 }
 
 fn process(out: &mut Exposition) {

@@ -10,12 +10,13 @@ mod http;
 mod job_metrics;
 mod metrics;
 mod places;
+mod pooled;
 mod reply;
 mod routes;
 mod upgrade;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -30,9 +31,11 @@ use advertiser::Advertiser;
 use door::Door;
 
 use crate::handover::Upgrader;
-use crate::jobs::Registry;
+use crate::jobs::{Registry, Summary};
+use crate::pool::{self, Home, Member};
 use crate::reactor::{Health, Pool};
 use crate::settings::Settings;
+use crate::snapshot::Membership;
 use crate::tls::Credentials;
 
 /// Handlers wait on reactors and walk key maps, so they run on threads of their own.
@@ -44,14 +47,28 @@ pub struct State {
     pub door: Door,
     /// With the listener to hand over. A server inside another program has none.
     pub upgrader: OnceLock<(Arc<Upgrader>, TcpListener)>,
+    /// Unset on a server that stands alone.
+    pool: OnceLock<Arc<Member>>,
+    pool_tls: pool::Tls,
     advertiser: Advertiser,
     tls: RwLock<Option<Arc<ServerConfig>>>,
 }
 
 impl State {
     pub fn new(jobs: Registry<Pool>) -> Self {
-        let (door, upgrader, tls) = Default::default();
-        Self { advertiser: Advertiser::new(jobs.settings()), jobs, door, upgrader, tls }
+        let (door, upgrader, pool, pool_tls, tls) = Default::default();
+        let advertiser = Advertiser::new(jobs.settings());
+        Self { jobs, door, upgrader, pool, pool_tls, advertiser, tls }
+    }
+
+    /// Makes the server one of a pool, if its settings say so. It joins when the door opens.
+    pub fn enrol(self: &Arc<Self>, admin: SocketAddr, inherited: Option<Membership>) {
+        let settings = self.jobs.settings();
+        if !settings.pool.etcd.is_empty() {
+            let (url, home) = (advertiser::admin_url(settings, admin), Arc::downgrade(self));
+            let member = Member::new(settings, url, self.pool_tls.clone(), home, inherited);
+            self.pool.set(member.into()).ok();
+        }
     }
 
     /// Puts in force those settings that can change while the server runs.
@@ -60,6 +77,21 @@ impl State {
         if self.jobs.settings().admin_tls && credentials.admin.is_some() {
             *self.tls.write() = credentials.admin;
         }
+        if credentials.pool.is_some() {
+            *self.pool_tls.write() = credentials.pool;
+        }
+    }
+}
+
+impl Home for State {
+    fn visit(&self, work: &mut dyn FnMut(&Registry<Pool>)) {
+        if let Some(_pass) = self.door.pass() {
+            work(&self.jobs);
+        }
+    }
+
+    fn dialable(&self, job: Summary) -> Summary {
+        self.advertiser.dialable(job, Ipv4Addr::LOCALHOST.into())
     }
 }
 
@@ -89,8 +121,8 @@ impl Admin {
         let thread = thread::Builder::new().name("admin".into()).spawn(move || {
             runtime.spawn(http::serve(listener, state.clone()));
             runtime.spawn(watch_reactors(state.jobs.host.health()));
-            runtime.spawn(keep_house(state));
-            runtime.block_on(stopped).ok();
+            runtime.spawn(keep_house(state.clone()));
+            runtime.block_on(take_part(&state, stopped));
             runtime.shutdown_background();
         })?;
         Ok(Self { address, running: Some((stop, thread)) })
@@ -108,6 +140,20 @@ impl Drop for Admin {
             thread.join().ok();
         }
     }
+}
+
+/// In the pool, if there is one, until `stopped`.
+async fn take_part(state: &State, stopped: oneshot::Receiver<()>) {
+    let Some(member) = state.pool.get() else { return drop(stopped.await) };
+    let run = async {
+        state.door.opened().await;
+        member.run().await;
+    };
+    tokio::select! {
+        _ = stopped => {}
+        () = run => {}
+    }
+    member.leave().await;
 }
 
 /// Apart from housekeeping, which a wedged reactor can hold up until it has been found out.

@@ -7,11 +7,13 @@ use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::jobs::JobError;
+use crate::pool::Outage;
 
 pub struct Reply {
-    status: StatusCode,
+    pub status: StatusCode,
     content_type: &'static str,
     body: String,
 }
@@ -24,6 +26,21 @@ impl Reply {
     pub fn json(status: StatusCode, body: &impl Serialize) -> Self {
         let body = serde_json::to_string(body).expect("our types have no map with unusual keys");
         Self { status, content_type: "application/json", body: body + "\n" }
+    }
+
+    /// What another server of the pool answered.
+    pub fn relayed(response: &Response<Bytes>) -> Self {
+        let body = String::from_utf8_lossy(response.body()).into_owned();
+        Self { status: response.status(), content_type: "application/json", body }
+    }
+
+    /// The body of a success, or else what went wrong.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
+        if self.status.is_success() {
+            return serde_json::from_str(&self.body).map_err(|error| error.to_string());
+        }
+        let body: serde_json::Value = serde_json::from_str(&self.body).unwrap_or_default();
+        Err(body["error"]["message"].as_str().map_or(self.status.to_string(), String::from))
     }
 
     pub fn error(status: StatusCode, message: impl Display) -> Self {
@@ -55,6 +72,12 @@ impl Reply {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
+    }
+}
+
+impl From<Outage> for Reply {
+    fn from(outage: Outage) -> Self {
+        JobError::from(outage).into()
     }
 }
 

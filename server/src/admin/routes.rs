@@ -43,6 +43,9 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
         "/readyz" if reads && state.jobs.is_draining() => {
             Ok(Reply::text(StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()))
         }
+        "/readyz" if reads && state.pool.get().is_some_and(|member| !member.has_joined()) => {
+            Ok(Reply::text(StatusCode::SERVICE_UNAVAILABLE, "waiting for etcd\n".into()))
+        }
         "/healthz" | "/readyz" if reads => Ok(health(state)),
         "/metrics" | "/healthz" | "/readyz" => {
             Err(Reply::error(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET"))
@@ -56,7 +59,7 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
     }
 }
 
-fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply> {
+pub fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply> {
     let token = request.headers().get(AUTHORIZATION).and_then(|header| {
         let (scheme, token) = header.as_bytes().split_at_checked("Bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())

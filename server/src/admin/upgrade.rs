@@ -42,7 +42,8 @@ pub fn handle(state: &State, caller: &Caller, request: &Request<Bytes>) -> Resul
 
     let mut shut = None;
     let shut_admin = || shut = Some(state.door.shut());
-    let outcome = upgrader.upgrade(&state.jobs, listener.as_fd(), force, shut_admin);
+    let membership = state.pool.get().map(|member| member.save());
+    let outcome = upgrader.upgrade(&state.jobs, listener.as_fd(), membership, force, shut_admin);
     if let Ok(_) | Err(UpgradeError::Unconfirmed(_)) = outcome {
         shut.into_iter().for_each(Shut::for_good);
     }

@@ -10,13 +10,14 @@ use super::channel::{COMMIT, Word, receive_state};
 use super::{VARIABLE, VERSION};
 use crate::jobs::Registry;
 use crate::reactor::{Pool, Standstill};
-use crate::snapshot::{FORMATS_READ, Unfit};
+use crate::snapshot::{FORMATS_READ, Membership, Unfit};
 
 pub struct Predecessor(UnixStream);
 
 /// Sockets that are not ours yet. Dropping this lets go of them unused.
 pub struct Inheritance {
     pub admin: TcpListener,
+    pub membership: Option<Membership>,
     reactors: Standstill,
 }
 
@@ -40,9 +41,10 @@ impl Predecessor {
         };
         let admin = claim(snapshot.admin).map_err(io::Error::other)?.into();
         reactors.inherit_arrivals(claim(snapshot.arrivals).map_err(io::Error::other)?);
+        let membership = snapshot.membership.clone();
         jobs.restore(snapshot, |job, from, loader| reactors.restore(job, from, loader, &mut claim))
             .map_err(io::Error::other)?;
-        Ok(Inheritance { admin, reactors })
+        Ok(Inheritance { admin, membership, reactors })
     }
 
     /// Serves the inheritance if the old process commits. Nothing may fail after this.

@@ -15,7 +15,7 @@ use super::successor::Successor;
 use super::{VERSION, supervisor};
 use crate::jobs::Registry;
 use crate::reactor::Pool;
-
+use crate::snapshot::{Membership, Snapshot};
 use crate::systemd;
 
 /// Jobs named in a refusal. The rest are counted.
@@ -96,6 +96,7 @@ impl Upgrader {
         &self,
         jobs: &Registry<Pool>,
         admin: BorrowedFd<'_>,
+        membership: Option<Membership>,
         force: bool,
         shut_admin: impl FnOnce(),
     ) -> Result<Upgraded, UpgradeError> {
@@ -123,7 +124,7 @@ impl Upgrader {
         }
         let mut descriptors = vec![admin, reactors.arrivals()];
         let snapshot = jobs.save(0, 1, |job, saver| reactors.save(job, saver, &mut descriptors));
-        let snapshot = snapshot.map_err(cannot_save)?;
+        let snapshot = Snapshot { membership, ..snapshot.map_err(cannot_save)? };
         let notes = successor.offer(&descriptors, &snapshot).map_err(blame)?;
 
         successor.commit().map_err(blame)?;

@@ -19,6 +19,8 @@ pub use usage::{listen_overflows, process_usage};
 /// Descriptors that ranks may not take, so that the admin port answers and files open when the
 /// server is full.
 pub const DESCRIPTORS_RESERVED: u64 = 256;
+/// Further ones in a pool, for requests that wait for other servers and for connections to those.
+pub const DESCRIPTORS_FOR_THE_POOL: u64 = 1280;
 
 /// Raises the soft limit on open files to the hard one, and returns the limit now in force.
 pub fn raise_open_file_limit() -> u64 {
@@ -33,9 +35,10 @@ pub fn descriptors_for_jobs(settings: &Settings) -> u64 {
     open_file_limit().saturating_sub(descriptors_kept_back(settings))
 }
 
-/// The reserve, and each reactor's ring and doorbell.
+/// The reserves, and each reactor's ring and doorbell.
 fn descriptors_kept_back(settings: &Settings) -> u64 {
-    DESCRIPTORS_RESERVED + 2 * settings.reactors as u64
+    let pool = if settings.pool.etcd.is_empty() { 0 } else { DESCRIPTORS_FOR_THE_POOL };
+    DESCRIPTORS_RESERVED + pool + 2 * settings.reactors as u64
 }
 
 /// Sizes the descriptor table now. Once a process has threads, each doubling of the table stalls

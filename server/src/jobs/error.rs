@@ -20,6 +20,13 @@ pub enum JobError {
     Unavailable(String),
 }
 
+impl JobError {
+    pub fn ambiguous(name: &str, tenants: &[&str]) -> Self {
+        let tenants = tenants.join(", ");
+        Self::Conflict(format!("several tenants have a job {name}; name one of {tenants}"))
+    }
+}
+
 impl From<OverQuota> for JobError {
     fn from(over: OverQuota) -> Self {
         match over.scope {

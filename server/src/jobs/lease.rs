@@ -24,6 +24,7 @@ labels! {
         Expired => "expired",
         Replaced => "replaced",
         Failed => "failed",
+        Lost => "lost",
     }
 }
 

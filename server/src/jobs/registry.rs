@@ -25,7 +25,7 @@ use crate::store::{Account, Charge, OverQuota, Resource, Scope};
 /// What an empty job takes: its shards, its incidents and its place in the tables.
 const JOB_BYTES: usize = 8 << 10;
 /// In choosing a home, a job weighs as much as this many connections: its ranks are on their way.
-const JOB_WEIGHT: usize = 16;
+pub(super) const JOB_WEIGHT: usize = 16;
 
 /// What the registry needs of the world outside.
 pub trait Host {
@@ -55,8 +55,8 @@ pub struct Registry<H> {
 }
 
 /// The registry while it is locked, and the jobs that have been struck off meanwhile.
-struct Sitting<'a> {
-    roll: &'a mut Roll,
+pub(super) struct Sitting<'a> {
+    pub roll: &'a mut Roll,
     now: Instant,
     ended: Vec<(Arc<Job>, Arc<Ended>)>,
 }
@@ -107,34 +107,48 @@ impl<H: Host> Registry<H> {
         target: Target<'_>,
         request: &JobRequest,
     ) -> Result<(Summary, bool), JobError> {
-        let Target { caller, name, id } = target;
-        check_name("job", name)?;
-        let tenant = match caller {
-            Caller::Tenant(tenant) => tenant.clone(),
-            Caller::Operator => self.tenants.default_tenant(),
-        };
-        let mut place = (name.to_owned(), tenant.name.clone());
-        self.sit(|sitting| {
-            self.end_if_due(sitting, &place);
-            if id.is_some() {
-                let caller = &Caller::Tenant(tenant.clone());
-                place = sitting.roll.find(Target { caller, ..target })?;
-            } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
-                && is_relaunch(lease, hold)?
-            {
-                settle_tls(&request.options, &tenant)?;
-                self.strike_off(sitting, &place, EndReason::Replaced);
-            }
-            let Some(lease) = sitting.roll.live.get_mut(&place) else {
-                return Ok((self.lease(sitting, name, tenant, request)?, true));
-            };
-            request.agrees_with(name, &lease.job.options())?;
-            if let Some(hold) = &request.hold {
-                self.take_hold(lease, hold, sitting.now)?;
-            }
-            request.options.ranks.into_iter().for_each(|ranks| lease.job.set_ranks(ranks));
-            Ok((lease.summary(), false))
+        let tenant = self.tenants.of(target.caller);
+        self.sit(|sitting| match self.enter(sitting, target, &tenant, request)? {
+            Some(job) => Ok((job, false)),
+            None => Ok((self.lease(sitting, target.name, tenant, request)?, true)),
         })
+    }
+
+    /// The first half of [`Registry::create`]. It gives `None` where that would make a new job.
+    pub fn join(
+        &self,
+        target: Target<'_>,
+        request: &JobRequest,
+    ) -> Result<Option<Summary>, JobError> {
+        self.sit(|sitting| self.enter(sitting, target, &self.tenants.of(target.caller), request))
+    }
+
+    fn enter(
+        &self,
+        sitting: &mut Sitting<'_>,
+        target: Target<'_>,
+        tenant: &Arc<Tenant>,
+        request: &JobRequest,
+    ) -> Result<Option<Summary>, JobError> {
+        check_name("job", target.name)?;
+        let mut place = (target.name.to_owned(), tenant.name.clone());
+        self.end_if_due(sitting, &place);
+        if target.id.is_some() {
+            let caller = &Caller::Tenant(tenant.clone());
+            place = sitting.roll.find(Target { caller, ..target })?;
+        } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
+            && is_relaunch(lease, hold)?
+        {
+            settle_tls(&request.options, tenant)?;
+            self.strike_off(sitting, &place, EndReason::Replaced);
+        }
+        let Some(lease) = sitting.roll.live.get_mut(&place) else { return Ok(None) };
+        request.agrees_with(target.name, &lease.job.options())?;
+        if let Some(hold) = &request.hold {
+            self.take_hold(lease, hold, sitting.now)?;
+        }
+        request.options.ranks.into_iter().for_each(|ranks| lease.job.set_ranks(ranks));
+        Ok(Some(lease.summary()))
     }
 
     pub fn hold(&self, target: Target<'_>, hold: &HoldRequest) -> Result<Summary, JobError> {
@@ -242,7 +256,7 @@ impl<H: Host> Registry<H> {
     }
 
     /// Runs `business` with the registry locked, and then winds up the jobs that it ended.
-    fn sit<T>(&self, business: impl FnOnce(&mut Sitting<'_>) -> T) -> T {
+    pub(super) fn sit<T>(&self, business: impl FnOnce(&mut Sitting<'_>) -> T) -> T {
         let mut roll = self.roll.lock();
         let mut sitting = Sitting { roll: &mut roll, now: self.host.now(), ended: Vec::new() };
         let outcome = business(&mut sitting);
@@ -370,7 +384,12 @@ impl<H: Host> Registry<H> {
         Some(self.strike_off(sitting, place, reason))
     }
 
-    fn strike_off(&self, sitting: &mut Sitting<'_>, place: &Place, reason: EndReason) -> Summary {
+    pub(super) fn strike_off(
+        &self,
+        sitting: &mut Sitting<'_>,
+        place: &Place,
+        reason: EndReason,
+    ) -> Summary {
         let roll = &mut *sitting.roll;
         let lease = roll.live.remove(place).expect("found under this same lock");
         let summary = lease.summary().ended(reason, self.host.wall_clock());

@@ -37,6 +37,13 @@ pub struct Roll {
 
 impl Roll {
     pub fn find(&self, target: Target<'_>) -> Result<Place, JobError> {
+        match only_one(self.matching(target), target.name, |(_, tenant)| tenant)? {
+            Some(place) => Ok(place.clone()),
+            None => Err(self.not_found(target)),
+        }
+    }
+
+    pub fn matching(&self, target: Target<'_>) -> Vec<&Place> {
         let from = (target.name.to_owned(), String::new());
         let named = self.live.range(from..).take_while(|((name, _), _)| name == target.name);
         let mut found = visible(named, target);
@@ -45,20 +52,22 @@ impl Roll {
                 |it: &Lease| it.kind == Kind::Standing && it.job.charter.address.port() == port;
             found = visible(self.live.iter().filter(|(_, lease)| is_there(lease)), target);
         }
-        match only_one(found, target.name, |(_, tenant)| tenant)? {
-            Some(place) => Ok(place.clone()),
-            None => Err(self.not_found(target)),
-        }
+        found
     }
 
     /// The latest attempt that has ended.
     pub fn find_ended(&self, target: Target<'_>) -> Result<Option<Arc<Ended>>, JobError> {
+        Ok(only_one(self.matching_ended(target), target.name, |it| &it.summary.tenant)?.cloned())
+    }
+
+    /// Each tenant's latest.
+    pub fn matching_ended<'a>(&'a self, target: Target<'a>) -> Vec<&'a Arc<Ended>> {
         let is_it = |ended: &&Arc<Ended>| {
             ended.summary.name == target.name && target.id.is_none_or(|id| id == ended.summary.id)
         };
         let mut found: Vec<_> = self.history.seen_by(target.caller).filter(is_it).collect();
         found.dedup_by_key(|ended| &ended.summary.tenant);
-        Ok(only_one(found, target.name, |ended| &ended.summary.tenant)?.cloned())
+        found
     }
 
     fn not_found(&self, target: Target<'_>) -> JobError {
@@ -97,10 +106,7 @@ fn only_one<'a, T>(
         ([one], _) | (_, [one]) => Ok(Some(one)),
         (_, []) => {
             let tenants: Vec<_> = found.iter().map(|it| tenant(it).as_str()).collect();
-            let tenants = tenants.join(", ");
-            Err(JobError::Conflict(format!(
-                "several tenants have a job {name}; name one of {tenants}"
-            )))
+            Err(JobError::ambiguous(name, &tenants))
         }
         _ => Err(JobError::Conflict(format!(
             "several standing jobs have port {name}; give the address"

@@ -121,6 +121,14 @@ impl Tenants {
         self.table.read().by_name[DEFAULT_TENANT].clone()
     }
 
+    /// The tenant of the jobs that `caller` creates.
+    pub fn of(&self, caller: &Caller) -> Arc<Tenant> {
+        match caller {
+            Caller::Tenant(tenant) => tenant.clone(),
+            Caller::Operator => self.default_tenant(),
+        }
+    }
+
     pub fn all(&self) -> Vec<Arc<Tenant>> {
         self.table.read().by_name.values().cloned().collect()
     }

@@ -79,6 +79,7 @@ impl Server {
         let descriptors = host::descriptors_for_jobs(&settings);
         let state = Arc::new(State::new(Registry::new(reactors, settings.clone(), descriptors)));
         state.apply(&settings, credentials);
+        state.enrol(admin_listener.local_addr()?, None);
         let job_addresses: Vec<_> = listeners.iter().map(|(_, address)| *address).collect();
         for (standing, bound @ (_, address)) in settings.standing.iter().zip(listeners) {
             let job = state.jobs.add_standing(&standing.options, bound);

@@ -30,6 +30,7 @@ impl Server {
         }
         state.jobs.host.never_dial(admin);
         state.apply(&settings, credentials);
+        state.enrol(admin, inheritance.membership.clone());
         let (job_addresses, notes) = reconcile(&state.jobs, &settings.standing)?;
         let server = Self::assemble(
             state.clone(),

@@ -9,9 +9,10 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::values::{self, show_duration, show_size};
-use super::{IoChoice, LogFormat, REACTORS_MAX, Settings, StandingJob};
+use super::{IoChoice, LogFormat, REACTORS_MAX, Settings, StandingJob, Url};
 
 pub(super) const LISTEN: &str = "listen";
+pub(super) const ETCD: &str = "etcd";
 
 /// A pebibyte: past any host's memory, and far from overflowing when sizes are added up.
 pub(super) const SIZE_MAX: u64 = 1 << 50;
@@ -23,6 +24,8 @@ const DURATION_MAX: Duration = Duration::from_secs(31_557_600);
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=DURATION_MAX;
 /// The kernel counts the idle time and the probes' spacing in whole seconds, up to 32,767.
 const KEEPALIVES: RangeInclusive<Duration> = Duration::from_secs(4)..=Duration::from_hours(9);
+/// etcd grants no shorter lease at its default timing.
+const LEASES: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_hours(1);
 
 const IO_CHOICES: &[(&str, IoChoice)] =
     &[("auto", IoChoice::Auto), ("uring", IoChoice::Uring), ("epoll", IoChoice::Epoll)];
@@ -87,6 +90,7 @@ pub(super) const SECTIONS: &[(&str, &[Setting])] = &[
     ("Limits", LIMITS),
     ("Jobs", JOBS),
     ("Security", SECURITY),
+    ("Pool", POOL),
     ("Logs", LOGS),
 ];
 
@@ -290,6 +294,69 @@ const SECURITY: &[Setting] = &[
         reloads: false,
         read: |s, text| values::switch(text).map(|on| s.admin_tls = on),
         show: |s| s.admin_tls.to_string(),
+    },
+];
+
+const POOL: &[Setting] = &[
+    Setting {
+        key: ETCD,
+        shape: Shape::List("URL"),
+        help: "Act as one service with the other servers on this etcd. Repeat it for each member",
+        reloads: false,
+        read: |s, text| text.parse().map(|url| s.pool.etcd.push(url)),
+        show: |s| s.pool.etcd.iter().map(Url::to_string).collect::<Vec<_>>().join(","),
+    },
+    Setting {
+        key: "etcd_prefix",
+        shape: Shape::One("PREFIX"),
+        help: "Where the pool's keys are in etcd. Another prefix is another pool",
+        reloads: false,
+        read: |s, text| values::key_prefix(text).map(|prefix| s.pool.prefix = prefix),
+        show: |s| s.pool.prefix.clone(),
+    },
+    Setting {
+        key: "etcd_cert",
+        shape: Shape::Path,
+        help: "A client certificate for etcd, in PEM. Needs --etcd-key",
+        reloads: true,
+        read: |s, text| {
+            path(text).map(|it| s.pool.identity.get_or_insert_default().cert = it.into())
+        },
+        show: |s| s.pool.identity.iter().map(|it| it.cert.to_string_lossy()).collect(),
+    },
+    Setting {
+        key: "etcd_key",
+        shape: Shape::Path,
+        help: "That certificate's private key, in PEM",
+        reloads: true,
+        read: |s, text| {
+            path(text).map(|it| s.pool.identity.get_or_insert_default().key = it.into())
+        },
+        show: |s| s.pool.identity.iter().map(|it| it.key.to_string_lossy()).collect(),
+    },
+    Setting {
+        key: "pool_ca",
+        shape: Shape::Path,
+        help: "The authorities of etcd and of the other servers, in PEM; the system's unless given",
+        reloads: true,
+        read: |s, text| path(text).map(|path| s.pool.ca = Some(path.into())),
+        show: |s| s.pool.ca.iter().map(|path| path.to_string_lossy()).collect(),
+    },
+    Setting {
+        key: "advertise_admin",
+        shape: Shape::One("HOST:PORT"),
+        help: "Where the pool's other servers reach this one's admin address",
+        reloads: false,
+        read: |s, text| values::host_and_port(text).map(|it| s.pool.advertise_admin = Some(it)),
+        show: |s| s.advertised_admin().iter().map(Url::host_and_port).collect(),
+    },
+    Setting {
+        key: "lost_after",
+        shape: Shape::One("TIME"),
+        help: "Report a server's jobs lost once it has been silent for this long",
+        reloads: false,
+        read: |s, text| values::duration(text, LEASES).map(|time| s.pool.lost_after = time),
+        show: |s| show_duration(s.pool.lost_after),
     },
 ];
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use super::Settings;
-use super::catalog::{LISTEN, Setting};
+use super::catalog::{ETCD, LISTEN, Setting};
 use super::error::{Origin, SettingsError};
 use super::file::FileSettings;
 use super::values::show_size;
@@ -29,6 +29,9 @@ pub(super) fn combine(file: FileSettings, overrides: &[Given]) -> Result<Setting
         if setting.key == LISTEN {
             settings.standing.clear();
             standing_origins = values.iter().map(|(_, origin)| origin).collect();
+        }
+        if setting.key == ETCD {
+            settings.pool.etcd.clear();
         }
         for (text, origin) in values {
             (setting.read)(&mut settings, text).map_err(|cause| {
@@ -103,6 +106,8 @@ fn check_tls(origins: &Origins, admin_tls: bool) -> Result<(), SettingsError> {
     };
     needs("tls_cert", "tls_key", "tls_key too")?;
     needs("tls_key", "tls_cert", "tls_cert too")?;
+    needs("etcd_cert", "etcd_key", "etcd_key too")?;
+    needs("etcd_key", "etcd_cert", "etcd_cert too")?;
     needs("client_ca", "tls_cert", "tls_cert and tls_key")?;
     if admin_tls {
         needs("admin_tls", "tls_cert", "tls_cert and tls_key")?;

@@ -15,6 +15,7 @@ mod tenants;
 mod tests;
 mod text_file;
 mod token;
+mod url;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -30,6 +31,7 @@ pub use error::SettingsError;
 pub use invocation::Invocation;
 pub use job_options::{JobOptions, Protocol, SortBy};
 pub use token::{Token, TokenError};
+pub use url::Url;
 
 /// Past any host's core count, so a larger number is a slip and would only exhaust threads.
 const REACTORS_MAX: usize = 1024;
@@ -62,6 +64,7 @@ pub struct Settings {
     pub allow_open_admin: bool,
     pub tls: Option<TlsFiles>,
     pub admin_tls: bool,
+    pub pool: PoolSettings,
     pub log_format: LogFormat,
     pub log_level: tracing::Level,
     /// Its holder sees every tenant.
@@ -96,6 +99,20 @@ pub enum LogFormat {
 pub struct TlsFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolSettings {
+    /// With none, the server stands alone and the rest has no effect.
+    pub etcd: Vec<Url>,
+    pub prefix: String,
+    /// The host and port at which the other servers reach the admin address.
+    pub advertise_admin: Option<(String, u16)>,
+    pub lost_after: Duration,
+    /// Trusted for etcd and for the other servers, in place of the system's authorities.
+    pub ca: Option<PathBuf>,
+    /// Shown to etcd.
+    pub identity: Option<TlsFiles>,
 }
 
 #[derive(Clone, Debug)]
@@ -145,6 +162,14 @@ impl Default for Settings {
             allow_open_admin: false,
             tls: None,
             admin_tls: false,
+            pool: PoolSettings {
+                etcd: Vec::new(),
+                prefix: "/muster".into(),
+                advertise_admin: None,
+                lost_after: Duration::from_secs(10),
+                ca: None,
+                identity: None,
+            },
             log_format: LogFormat::Text,
             log_level: tracing::Level::INFO,
             operator_token: None,
@@ -170,6 +195,11 @@ impl Settings {
             keys.push(file::STANDING);
         }
         keys
+    }
+
+    pub fn advertised_admin(&self) -> Option<Url> {
+        let (host, port) = self.pool.advertise_admin.clone()?;
+        Some(Url { is_tls: self.admin_tls, host, port })
     }
 
     fn has_tokens(&self) -> bool {

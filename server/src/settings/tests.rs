@@ -85,6 +85,13 @@ const EVERY_SETTING: &[(&str, &str)] = &[
     ("tls_cert", "/cert.pem"),
     ("tls_key", "/key.pem"),
     ("admin_tls", "true"),
+    ("etcd", "https://etcd-0:2379"),
+    ("etcd_prefix", "/other"),
+    ("etcd_cert", "/etcd.pem"),
+    ("etcd_key", "/etcd.key"),
+    ("pool_ca", "/ca.pem"),
+    ("advertise_admin", "[fd00::1]:9"),
+    ("lost_after", "30s"),
     ("log_format", "json"),
     ("log_level", "debug"),
 ];
@@ -113,6 +120,14 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     let variables = [("MUSTER_REACTORS", "2"), ("MUSTER_EXPECT_RANKS", "2")];
     let settings = site.invoke("--reactors 3", &variables).load().unwrap();
     assert_eq!((settings.reactors, settings.expect_ranks, settings.spread_after), (3, 2, 1));
+}
+
+#[test]
+fn the_winning_source_gives_the_whole_list_of_etcd_members() {
+    let site = Site::with("etcd = [\"http://old:1\"]");
+    let settings = site.invoke("", &[("MUSTER_ETCD", "http://a:1, http://b:2")]).load().unwrap();
+    let urls: Vec<_> = settings.pool.etcd.iter().map(ToString::to_string).collect();
+    assert_eq!(urls, ["http://a:1", "http://b:2"]);
 }
 
 #[test]

@@ -103,6 +103,22 @@ pub(super) fn host(text: &str) -> Result<String, String> {
     }
 }
 
+/// Unlike [`address`], it is for others to resolve.
+pub(super) fn host_and_port(text: &str) -> Result<(String, u16), String> {
+    let parts = text.rsplit_once(':').filter(|(it, _)| it.starts_with('[') || !it.contains(':'));
+    match parts.map(|(name, port)| (name, port.parse())) {
+        Some((name, Ok(port @ 1..))) => Ok((host(name)?, port)),
+        _ => Err("expected HOST:PORT, such as muster-0:29501 or [fd00::1]:29501".into()),
+    }
+}
+
+pub(super) fn key_prefix(text: &str) -> Result<String, String> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        true => Ok(text.into()),
+        false => Err("expected one word of visible ASCII, such as /muster".into()),
+    }
+}
+
 /// Digits and dots alone are a mistyped address, which the resolver would make something of.
 fn is_host_name(text: &str) -> bool {
     text.len() <= HOST_NAME_BYTES_MAX

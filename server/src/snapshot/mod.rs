@@ -48,6 +48,21 @@ pub struct Snapshot {
     pub resting_ports: Vec<RestingPort>,
     #[serde(default)]
     pub is_draining: bool,
+    #[serde(default)]
+    pub membership: Option<Membership>,
+}
+
+/// Who the server is in its pool, and whom it can ask if etcd is away.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Membership {
+    pub id: String,
+    pub servers: Vec<PoolServer>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PoolServer {
+    pub id: String,
+    pub url: String,
 }
 
 impl Snapshot {

@@ -103,6 +103,24 @@ impl Occurrences {
 }
 
 impl Diagnosis {
+    /// For a job of which nothing is left but one fact.
+    pub fn only(fact: String, wall_clock: SystemTime) -> Self {
+        Self {
+            taken_at: Timestamp(wall_clock),
+            stuck: false,
+            lines: vec![Line { basis: lines::Basis::Known, text: fact }],
+            awaited: Vec::new(),
+            missing: Vec::new(),
+            relayed_ranks: Vec::new(),
+            barriers: Vec::new(),
+            gatherings: Vec::new(),
+            given_up: Vec::new(),
+            disconnected: Vec::new(),
+            refused: Vec::new(),
+            worker_errors: Vec::new(),
+        }
+    }
+
     pub fn of(job: &Job, stuck_after: Duration, now: Instant, wall_clock: SystemTime) -> Self {
         let store = job.store();
         let survey = Survey::of(&store);

@@ -53,6 +53,7 @@ impl<H: Host> Registry<H> {
             history: history.save(),
             resting_ports: ports.save(clock),
             is_draining: self.is_draining(),
+            membership: None,
         })
     }
 
@@ -70,6 +71,7 @@ impl<H: Host> Registry<H> {
             history,
             resting_ports,
             is_draining,
+            membership: _,
         } = snapshot;
         self.set_draining(is_draining);
         let (clock, mut roll) = (Clock(self.host.now()), self.roll.lock());

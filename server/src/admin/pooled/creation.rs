@@ -1,0 +1,208 @@
+//! `PUT /v1/jobs/NAME` in a pool: join the job wherever it is, or have it made exactly once.
+//!
+//! The server that is asked only chooses. The chosen one claims the name itself, so that a server
+//! that dies half-way leaves no claim in another's name.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+
+use super::{Errand, FORWARDING_TIMEOUT, unavailable};
+use crate::admin::api;
+use crate::admin::reply::Reply;
+use crate::jobs::{self, Caller, JobError, JobRequest, Place, Summary, Target, Tenant};
+use crate::pool::{CLAIM_HEADER, Claimed, Member, Outage, Peer, Settled, Turn};
+use crate::store::Resource;
+
+/// Leaves time to try another server.
+const PLACING_TIMEOUT: Duration = Duration::from_secs(4);
+/// Each lost race means that another request has won, so two rounds are the rule.
+const RACES_MAX: usize = 8;
+/// From one server to another: it has no such job, and has not been able to claim the name.
+const ABSENT: StatusCode = StatusCode::PRECONDITION_FAILED;
+/// The server is full, draining or silent, or its settings do not have the tenant yet.
+const TRY_ANOTHER: [StatusCode; 3] =
+    [StatusCode::SERVICE_UNAVAILABLE, StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND];
+
+/// The job that is asked for.
+#[derive(Clone)]
+struct Order {
+    place: Place,
+    tenant: Arc<Tenant>,
+    request: JobRequest,
+}
+
+impl Errand<'_> {
+    pub(super) async fn create(&self, name: &str) -> Result<Reply, Reply> {
+        let order = self.order(name)?;
+        if let Some(job) = order.join(self.member).await? {
+            return Ok(self.show(job, false));
+        }
+        self.step_aside()?;
+        let (lead, mut tried) = (self.member.lead_on(&order.place), None);
+        loop {
+            let mut finding = lead.lock().await;
+            let is_new = |it: &Arc<Peer>| tried.as_ref().is_none_or(|old| !Arc::ptr_eq(old, it));
+            let Some(server) = finding.clone().filter(is_new) else {
+                *finding = None;
+                let (reply, server) = self.find_or_place(&order).await?;
+                *finding = Some(server.into());
+                return Ok(reply);
+            };
+            drop(finding);
+            match self.ask(&server, &order, None).await {
+                Ok(Some(reply)) => return Ok(reply),
+                Ok(None) | Err(_) => tried = Some(server),
+            }
+        }
+    }
+
+    /// Returns the answer, and the server that gave it.
+    async fn find_or_place(&self, order: &Order) -> Result<(Reply, Peer), Reply> {
+        let (mut passed, mut races) = (Vec::new(), 0);
+        let mut refusal = unavailable("no server of the pool has a lease in etcd just now");
+        while races < RACES_MAX {
+            let prospect = match self.member.prospect(&order.place).await {
+                Ok(prospect) => prospect,
+                Err(outage) => return self.join_without_etcd(order, &outage).await,
+            };
+            if let Some(claim) = &prospect.claim
+                && let Some(reply) = self.ask(&claim.server, order, None).await?
+            {
+                return Ok((reply, claim.server.clone()));
+            }
+            order.check_quota(prospect.other_jobs + 1)?;
+            let weight = jobs::weight(order.request.options.ranks, 0);
+            let Some(choice) = self.member.choose(&prospect, &order.place, weight, &passed) else {
+                return Err(refusal);
+            };
+            match self.ask(&choice.server, order, Some(prospect.revision)).await {
+                Ok(None) => races += 1,
+                Ok(Some(reply)) | Err(reply) if TRY_ANOTHER.contains(&reply.status) => {
+                    passed.push(choice.server.clone());
+                    refusal = reply;
+                }
+                Ok(Some(reply)) | Err(reply) => return Ok((reply, choice.server.clone())),
+            }
+        }
+        Err(unavailable("the job's name keeps changing hands; ask again"))
+    }
+
+    /// The other end of [`Errand::ask`].
+    pub(super) async fn create_as_asked(&self, name: &str) -> Result<Reply, Reply> {
+        let revision = self.request.headers().get(CLAIM_HEADER);
+        let revision = revision.and_then(|it| it.to_str().ok()?.parse().ok());
+        let reply = self.create_here(&self.order(name)?, revision).await?;
+        reply.ok_or_else(|| Reply::error(ABSENT, "the job is not on this server"))
+    }
+
+    async fn join_without_etcd(
+        &self,
+        order: &Order,
+        outage: &Outage,
+    ) -> Result<(Reply, Peer), Reply> {
+        if let Some(server) = self.find_live(&order.place.0).await
+            && let Some(reply) = self.ask(&server, order, None).await?
+        {
+            return Ok((reply, server));
+        }
+        Err(unavailable(format!("no job can be created while {outage}")))
+    }
+
+    /// Joins the job on `server` or, given the revision of its record, creates it there. `None`
+    /// says that the job is not there.
+    async fn ask(
+        &self,
+        server: &Peer,
+        order: &Order,
+        revision: Option<u64>,
+    ) -> Result<Option<Reply>, Reply> {
+        if server.id == self.member.me.id {
+            return self.create_here(order, revision).await;
+        }
+        let mut request = self.copy();
+        if let Some(revision) = revision {
+            request.headers_mut().insert(CLAIM_HEADER, revision.into());
+        }
+        let patience = if revision.is_some() { PLACING_TIMEOUT } else { FORWARDING_TIMEOUT };
+        Ok(Some(self.forward(server, request, patience).await?).filter(|it| it.status != ABSENT))
+    }
+
+    async fn create_here(
+        &self,
+        order: &Order,
+        revision: Option<u64>,
+    ) -> Result<Option<Reply>, Reply> {
+        if let Some(job) = order.join(self.member).await? {
+            return Ok(Some(self.show(job, false)));
+        }
+        self.step_aside()?;
+        let turn = self.member.turn(&order.place).await;
+        // A task of its own, so that the turn outlasts the creation even if the caller goes.
+        let task = tokio::spawn(order.clone().fill(self.member.clone(), turn, revision));
+        let failed = |_| Reply::error(StatusCode::INTERNAL_SERVER_ERROR, "see the server's log");
+        Ok(task.await.map_err(failed)??.map(|(job, is_new)| self.show(job, is_new)))
+    }
+
+    fn order(&self, name: &str) -> Result<Order, JobError> {
+        let (request, tenant) = (JobRequest::parse(api::fields(&self.request)?)?, self.tenant());
+        Ok(Order { place: (name.into(), tenant.name.clone()), tenant, request })
+    }
+
+    fn show(&self, job: Summary, is_new: bool) -> Reply {
+        let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
+        Reply::json(status, &self.visitor.state.advertiser.dialable(job, self.local))
+    }
+}
+
+impl Order {
+    async fn join(&self, member: &Member) -> Result<Option<Summary>, JobError> {
+        if member.is_cut_off() {
+            let message =
+                "this server is cut off from etcd and the pool, so the job may have moved";
+            return Err(JobError::Unavailable(message.into()));
+        }
+        let order = self.clone();
+        member.at_home(move |jobs| order.aim(|target| jobs.join(target, &order.request))).await?
+    }
+
+    /// Returns the job, and whether it is new.
+    async fn fill(
+        self,
+        member: Arc<Member>,
+        turn: Turn,
+        revision: Option<u64>,
+    ) -> Result<Option<(Summary, bool)>, JobError> {
+        // Whoever had the turn before may have made it.
+        if let Some(job) = self.join(&member).await? {
+            return Ok(Some((job, false)));
+        }
+        let Some(revision) = revision else { return Ok(None) };
+        let Claimed::Among(jobs) = member.claim(&turn, revision).await? else { return Ok(None) };
+        let created = member.at_home(move |registry| {
+            self.check_quota(jobs)?;
+            self.aim(|target| registry.create(target, &self.request))
+        });
+        let created = created.await;
+        // The claim stands, so the job is good even if etcd has gone away since.
+        match tokio::join!(member.settle(&turn), member.announce()) {
+            (Ok(Settled::Superseded), _) => Ok(None),
+            _ => created?.map(Some),
+        }
+    }
+
+    fn aim<T>(&self, act: impl FnOnce(Target<'_>) -> T) -> T {
+        act(Target { caller: &Caller::Tenant(self.tenant.clone()), name: &self.place.0, id: None })
+    }
+
+    /// `jobs` counts this one.
+    fn check_quota(&self, jobs: u64) -> Result<(), JobError> {
+        match self.tenant.account.limit(Resource::Jobs) {
+            Some(limit) if jobs > limit => Err(JobError::Quota(format!(
+                "the tenant's quota of {limit} jobs in the pool is used up"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

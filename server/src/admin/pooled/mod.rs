@@ -1,0 +1,177 @@
+//! The job API of a server that is one of a pool: finding the server that a request is for.
+//!
+//! A request is passed on at most once, with its caller's token. Nothing here waits for another
+//! server on a handler's thread or in one of the admin address's places, or two busy servers could
+//! each be full of requests that wait for the other.
+
+mod creation;
+mod listing;
+mod search;
+
+use std::convert::identity;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use hyper::body::Bytes;
+use hyper::header::AUTHORIZATION;
+use hyper::{Method, Request, StatusCode};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::api::{self, Query};
+use super::http::Visitor;
+use super::reply::Reply;
+use super::routes;
+use crate::jobs::{Caller, JobError, Tenant};
+use crate::pool::{Member, PING_PATH, Peer, SERVER_HEADER};
+
+/// For the whole of a request. The Python package waits 10 s.
+const DEADLINE: Duration = Duration::from_secs(9);
+const FORWARDING_TIMEOUT: Duration = Duration::from_secs(8);
+/// For telling etcd that a job has ended, before the answer. Past it, that is done afterwards.
+const SETTLING_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A request whose caller is known.
+struct Errand<'a> {
+    visitor: &'a Visitor,
+    member: &'a Arc<Member>,
+    request: Request<Bytes>,
+    local: IpAddr,
+    caller: Caller,
+    query: Query,
+}
+
+/// Of a job in a reply.
+#[derive(Deserialize)]
+struct Gist {
+    name: String,
+    tenant: String,
+    id: String,
+    state: String,
+}
+
+pub async fn handle(request: Request<Bytes>, local: IpAddr, visitor: &Visitor) -> Reply {
+    let (member, path) = (visitor.state.pool.get(), request.uri().path());
+    let addressee = request.headers().get(SERVER_HEADER);
+    if addressee.is_some_and(|id| member.is_none_or(|member| *id != member.me.id)) {
+        return Reply::error(StatusCode::MISDIRECTED_REQUEST, "this is for another server");
+    }
+    match member {
+        Some(member) if addressee.is_some() && path == PING_PATH => {
+            Reply::json(StatusCode::OK, &member.pong())
+        }
+        Some(member) if is_about_jobs(path) => {
+            let late = |_| unavailable("the pool did not answer in time");
+            let routed = timeout(DEADLINE, route(request, local, visitor, member));
+            let outcome = visitor.place.keep_during(routed).await;
+            visitor.place.step_back();
+            outcome.map_err(late).and_then(identity).unwrap_or_else(identity)
+        }
+        _ => visitor.answer(request, local).await,
+    }
+}
+
+/// As the API reads it, so that no spelling of a path makes a job behind the pool's back.
+fn is_about_jobs(path: &str) -> bool {
+    let first = path.strip_prefix("/v1/").and_then(|path| api::segments(path).into_iter().next());
+    first.is_some_and(|first| first == "jobs" || first == "pool")
+}
+
+async fn route(
+    request: Request<Bytes>,
+    local: IpAddr,
+    visitor: &Visitor,
+    member: &Arc<Member>,
+) -> Result<Reply, Reply> {
+    let caller = routes::authenticate(&visitor.state, &request)?;
+    let query = Query::parse(request.uri().query().unwrap_or_default())?;
+    let caller = api::act_as(&visitor.state, caller, query.tenant.as_deref())?;
+    let errand = Errand { visitor, member, request, local, caller, query };
+
+    let is_forwarded = errand.request.headers().contains_key(SERVER_HEADER);
+    let segments = api::segments(errand.request.uri().path());
+    let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
+    let creates = errand.request.method() == Method::PUT && errand.query.id.is_none();
+    match (is_forwarded, &segments[..]) {
+        (true, ["", "v1", "jobs", name]) if creates => errand.create_as_asked(name).await,
+        (false, ["", "v1", "jobs", name]) if creates => errand.create(name).await,
+        (true, ["", "v1", "pool", "jobs", name]) => errand.tell_attempts(name).await,
+        (false, ["", "v1", "jobs", name, ..]) => errand.search(name).await,
+        (false, ["", "v1", "jobs"]) if errand.request.method() == Method::GET => {
+            errand.list().await
+        }
+        _ => Ok(errand.answer_here().await),
+    }
+}
+
+impl Errand<'_> {
+    /// The tenant whose job a name means first.
+    fn tenant(&self) -> Arc<Tenant> {
+        self.visitor.state.jobs.tenants.of(&self.caller)
+    }
+
+    /// Comes before any wait for etcd or for another server.
+    fn step_aside(&self) -> Result<(), Reply> {
+        match self.visitor.place.step_aside() {
+            true => Ok(()),
+            false => Err(unavailable("too many requests are waiting for the pool; ask again")),
+        }
+    }
+
+    async fn answer_here(&self) -> Reply {
+        let reply = self.visitor.answer(self.request.clone(), self.local).await;
+        // The caller may count on the room that this has made in its quota.
+        if self.request.method() == Method::DELETE
+            && let Ok(Gist { name, tenant, state, .. }) = reply.parse()
+            && state == "ended"
+            && self.step_aside().is_ok()
+        {
+            let place = (name, tenant);
+            let settle = async { self.member.settle(&self.member.turn(&place).await).await };
+            let both = async { tokio::join!(settle, self.member.announce()) };
+            timeout(SETTLING_TIMEOUT, both).await.ok();
+        }
+        reply
+    }
+
+    async fn answer_at(&self, server: &Peer) -> Result<Reply, Reply> {
+        if server.id == self.member.me.id {
+            return Ok(self.answer_here().await);
+        }
+        self.forward(server, self.copy(), FORWARDING_TIMEOUT).await
+    }
+
+    async fn forward(
+        &self,
+        server: &Peer,
+        request: Request<Bytes>,
+        patience: Duration,
+    ) -> Result<Reply, Reply> {
+        self.member.forwarded.fetch_add(1, Relaxed);
+        let response = self.member.ask(server, request, patience).await.inspect_err(|error| {
+            tracing::warn!(%error, "cannot pass a request on");
+        });
+        let reply = Reply::relayed(&response?);
+        if let Ok(Gist { id, .. }) = reply.parse() {
+            self.member.remember(&id, server);
+        }
+        Ok(reply)
+    }
+
+    /// The request, with its token and no other header.
+    fn copy(&self) -> Request<Bytes> {
+        let mut copy = Request::new(self.request.body().clone());
+        *copy.method_mut() = self.request.method().clone();
+        *copy.uri_mut() =
+            self.request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
+        let token = self.request.headers().get(AUTHORIZATION);
+        copy.headers_mut().extend(token.map(|token| (AUTHORIZATION, token.clone())));
+        copy
+    }
+}
+
+fn unavailable(message: impl ToString) -> Reply {
+    JobError::Unavailable(message.to_string()).into()
+}

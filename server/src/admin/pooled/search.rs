@@ -1,0 +1,189 @@
+//! A request about a job that exists, or did: finding the server that has it.
+//!
+//! etcd knows where live leased jobs are. For the rest, and without etcd, every server is asked.
+//! A launcher stops renewing its hold at a 404, so where the pool cannot be sure it answers 503.
+
+use std::time::SystemTime;
+
+use hyper::body::Bytes;
+use hyper::{Method, Request, StatusCode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Errand, unavailable};
+use crate::admin::reply::Reply;
+use crate::jobs::{Caller, Diagnosis, JobError, Target};
+use crate::pool::{Attempt, Lost, Peer};
+use crate::settings::Url;
+
+/// With a name, it gives a server's [`Attempts`].
+const PATH: &str = "/v1/pool/jobs/";
+
+#[derive(Serialize, Deserialize)]
+struct Attempts {
+    attempts: Vec<Attempt>,
+}
+
+enum Whereabouts {
+    On(Peer),
+    LostWith(Url),
+}
+
+#[derive(Default)]
+struct Sightings {
+    found: Vec<(Attempt, Whereabouts)>,
+    /// Why some server could not say.
+    silence: Option<Reply>,
+}
+
+impl Errand<'_> {
+    pub(super) async fn search(&self, name: &str) -> Result<Reply, Reply> {
+        let here = self.attempts_here(name).await?;
+        if here.iter().any(|attempt| self.is_surely_meant(attempt)) {
+            return Ok(self.answer_here().await);
+        }
+        self.step_aside()?;
+        let id = self.query.id.as_deref();
+        if let Some(server) = id.and_then(|id| self.member.recall(id)) {
+            return self.answer_at(&server).await;
+        }
+        let claim = self.member.claim_on(&(name.into(), self.tenant().name.clone())).await;
+        if let Ok((Some(claim), _)) = &claim
+            && id.zip(claim.id()).is_none_or(|(asked, claimed)| asked == claimed)
+        {
+            return self.answer_at(&claim.server).await;
+        }
+
+        let Sightings { mut found, silence } = self.look_everywhere(name).await?;
+        let has_ended = found.iter().all(|(attempt, _)| !attempt.is_live());
+        let mut outage = claim.err();
+        if has_ended {
+            match self.member.lost_jobs(Some(name)).await {
+                Ok(lost) => found.extend(lost.into_iter().filter_map(|it| self.sight_lost(it))),
+                Err(error) => outage = Some(error),
+            }
+        }
+        let chosen = self.choose(found, name)?;
+        let is_sure =
+            chosen.as_ref().is_some_and(|(it, _)| id.is_some() || self.is_surely_meant(it));
+        match (chosen, silence, outage) {
+            (None, _, Some(outage)) => {
+                Err(unavailable(format!("the job cannot be found while {outage}")))
+            }
+            (_, Some(silence), outage) if !is_sure && (outage.is_some() || self.sees_others()) => {
+                Err(silence)
+            }
+            (Some((_, Whereabouts::On(server))), ..) => self.answer_at(&server).await,
+            (Some((attempt, Whereabouts::LostWith(server))), ..) => {
+                Ok(self.report_lost(&attempt, &server))
+            }
+            (None, ..) => Ok(self.answer_here().await),
+        }
+    }
+
+    /// The server that has the caller's own live job of this name, if one answers.
+    pub(super) async fn find_live(&self, name: &str) -> Option<Peer> {
+        let found = self.look_everywhere(name).await.ok()?.found;
+        match found.into_iter().find(|(attempt, _)| self.is_surely_meant(attempt))? {
+            (_, Whereabouts::On(server)) => Some(server),
+            (_, Whereabouts::LostWith(_)) => None,
+        }
+    }
+
+    pub(super) async fn tell_attempts(&self, name: &str) -> Result<Reply, Reply> {
+        Ok(Reply::json(StatusCode::OK, &Attempts { attempts: self.attempts_here(name).await? }))
+    }
+
+    async fn attempts_here(&self, name: &str) -> Result<Vec<Attempt>, Reply> {
+        let (caller, name, id) = (self.caller.clone(), name.to_owned(), self.query.id.clone());
+        let found = self.member.at_home(move |jobs| {
+            jobs.attempts(Target { caller: &caller, name: &name, id: id.as_deref() })
+        });
+        Ok(found.await?.into_iter().map(Attempt::from).collect())
+    }
+
+    /// Stops at the first attempt that settles the matter.
+    async fn look_everywhere(&self, name: &str) -> Result<Sightings, Reply> {
+        let mut sightings = Sightings::default();
+        let on = |server: &Peer, attempts: Vec<Attempt>| -> Vec<_> {
+            attempts.into_iter().map(|it| (it, Whereabouts::On(server.clone()))).collect()
+        };
+        sightings.found = on(&self.member.me, self.attempts_here(name).await?);
+        let mut answers = self.member.canvass(self.member.others().await, &self.inquiry(name)?);
+        while !sightings.found.iter().any(|(attempt, _)| self.is_surely_meant(attempt))
+            && let Some(Ok((server, answer))) = answers.join_next().await
+        {
+            let told = answer.and_then(|it| {
+                Reply::relayed(&it).parse::<Attempts>().map_err(|cause| server.failed(cause))
+            });
+            match told {
+                Ok(told) => sightings.found.extend(on(&server, told.attempts)),
+                Err(outage) => sightings.silence = Some(outage.into()),
+            }
+        }
+        Ok(sightings)
+    }
+
+    fn inquiry(&self, name: &str) -> Result<Request<Bytes>, JobError> {
+        let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
+        let target = format!("{PATH}{name}?{}", self.request.uri().query().unwrap_or_default());
+        let mut inquiry = self.copy().map(|_| Bytes::new());
+        *inquiry.method_mut() = Method::GET;
+        *inquiry.uri_mut() =
+            target.parse().map_err(|_| JobError::Invalid("the name is too long".into()))?;
+        Ok(inquiry)
+    }
+
+    fn sight_lost(&self, Lost { server, attempt }: Lost) -> Option<(Attempt, Whereabouts)> {
+        let is_it = self.query.id.as_ref().is_none_or(|id| id == attempt.id());
+        (is_it && self.caller.sees(attempt.tenant()))
+            .then_some((attempt, Whereabouts::LostWith(server)))
+    }
+
+    /// As on one server: a live job before an ended one, the operator's own before another
+    /// tenant's, and then the latest.
+    fn choose(
+        &self,
+        mut found: Vec<(Attempt, Whereabouts)>,
+        name: &str,
+    ) -> Result<Option<(Attempt, Whereabouts)>, JobError> {
+        let own = self.tenant();
+        let merit = |it: &Attempt| (it.is_live(), it.tenant() == own.name);
+        let best = found.iter().map(|(it, _)| merit(it)).max();
+        found.retain(|(it, _)| Some(merit(it)) == best);
+        let mut tenants: Vec<_> = found.iter().map(|(it, _)| it.tenant()).collect();
+        tenants.sort_unstable();
+        tenants.dedup();
+        if tenants.len() > 1 {
+            return Err(JobError::ambiguous(name, &tenants));
+        }
+        let is_there = |place: &Whereabouts| matches!(place, Whereabouts::On(_));
+        Ok(found.into_iter().max_by_key(|(it, place)| (it.created_micros, is_there(place))))
+    }
+
+    /// Whether no other server can have a job that the request would rather mean.
+    fn is_surely_meant(&self, attempt: &Attempt) -> bool {
+        attempt.is_live() && (self.query.id.is_some() || attempt.tenant() == self.tenant().name)
+    }
+
+    fn sees_others(&self) -> bool {
+        matches!(self.caller, Caller::Operator) && self.visitor.state.jobs.tenants.all().len() > 1
+    }
+
+    fn report_lost(&self, attempt: &Attempt, server: &Url) -> Reply {
+        let (name, job) = (attempt.name(), &attempt.job);
+        let path: Vec<_> = self.request.uri().path().trim_end_matches('/').split('/').collect();
+        if self.request.method() != Method::GET || path[4..] != ["why"] {
+            let message = format!("the job {name} has ended (lost) with its server {server}");
+            return JobError::NotFound(message).into();
+        }
+        let text = format!(
+            "its server {server} stopped answering, and its keys are lost; a new attempt will go to \
+             another server"
+        );
+        let mut why = json!(Diagnosis::only(text, SystemTime::now()));
+        (why["job"], why["taken_at"]) = (job.clone(), job["ended_at"].clone());
+        Reply::json(StatusCode::OK, &why)
+    }
+}

@@ -1,0 +1,49 @@
+//! Remembering where jobs are, so that a launch of thousands of nodes costs etcd a few reads.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{Member, Peer};
+use crate::jobs::Place;
+
+/// Past it they are all forgotten, and found again as they are asked for.
+const ATTEMPTS_MAX: usize = 16_384;
+
+/// Shared by the requests for one name that are under way. Whoever has it locked is finding the
+/// job's server, and leaves that for the rest to try. Each finding is a new `Arc`.
+pub type Lead = tokio::sync::Mutex<Option<Arc<Peer>>>;
+
+#[derive(Default)]
+pub struct Directory {
+    leads: Mutex<HashMap<Place, Weak<Lead>>>,
+    /// Servers' ids by attempts' ids. An attempt never moves, so none can be wrong.
+    attempts: Mutex<HashMap<String, String>>,
+}
+
+impl Member {
+    pub fn lead_on(&self, place: &Place) -> Arc<Lead> {
+        let mut leads = self.directory.leads.lock();
+        leads.get(place).and_then(Weak::upgrade).unwrap_or_else(|| {
+            leads.retain(|_, lead| lead.strong_count() > 0);
+            let lead = Arc::default();
+            leads.insert(place.clone(), Arc::downgrade(&lead));
+            lead
+        })
+    }
+
+    pub fn remember(&self, attempt: &str, server: &Peer) {
+        let mut attempts = self.directory.attempts.lock();
+        if attempts.len() >= ATTEMPTS_MAX {
+            attempts.clear();
+        }
+        attempts.insert(attempt.into(), server.id.clone());
+    }
+
+    /// The attempt's server, while that is in the pool.
+    pub fn recall(&self, attempt: &str) -> Option<Peer> {
+        let server = self.directory.attempts.lock().get(attempt)?.clone();
+        self.roster.lock().iter().find(|it| it.peer.id == server).map(|it| it.peer.clone())
+    }
+}

@@ -1,0 +1,88 @@
+//! Asking another server of the pool.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use hyper::body::Bytes;
+use hyper::{Request, Response, StatusCode};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use super::http::Origin;
+use super::{Member, Outage, Peer};
+
+/// Has the id of the server that a request is meant for, which answers for its own jobs alone.
+pub const SERVER_HEADER: &str = "muster-server";
+/// Lets that server create the job, if the job's record in etcd still has this revision.
+pub const CLAIM_HEADER: &str = "muster-claim";
+pub const PING_PATH: &str = "/v1/pool/ping";
+
+/// For a question that goes to every server, so that a silent one leaves time to use the answers.
+const CANVASS_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// The answer to a ping: the ids of the servers that are in the pool, as far as this one knows.
+#[derive(Serialize, Deserialize)]
+pub struct Pong {
+    servers: Vec<String>,
+}
+
+pub type Answers = JoinSet<(Peer, Result<Response<Bytes>, Outage>)>;
+
+impl Peer {
+    pub fn failed(&self, cause: String) -> Outage {
+        Outage(format!("cannot ask the pool's server {}: {cause}", self.url))
+    }
+}
+
+impl Member {
+    pub async fn ask(
+        &self,
+        peer: &Peer,
+        mut request: Request<Bytes>,
+        patience: Duration,
+    ) -> Result<Response<Bytes>, Outage> {
+        let fail = |cause| peer.failed(cause);
+        let id = peer.id.as_str().try_into().map_err(|_| fail("its id is not valid".into()))?;
+        request.headers_mut().insert(SERVER_HEADER, id);
+        let new = || Arc::new(Origin::new(peer.url.clone(), self.tls.clone()));
+        let origin = self.origins.lock().entry(peer.url.clone()).or_insert_with(new).clone();
+        let response = origin.send(&request, patience).await.map_err(fail)?;
+        if response.status() == StatusCode::MISDIRECTED_REQUEST {
+            return Err(fail("it has restarted, or that address leads to another server".into()));
+        }
+        Ok(response)
+    }
+
+    /// Asks them all at once. Dropping the answers calls off those that have not come.
+    pub fn canvass(self: &Arc<Self>, peers: Vec<Peer>, request: &Request<Bytes>) -> Answers {
+        let ask = |peer| {
+            let (member, request) = (self.clone(), request.clone());
+            async move {
+                let answer = member.ask(&peer, request, CANVASS_TIMEOUT).await;
+                (peer, answer)
+            }
+        };
+        peers.into_iter().map(ask).collect()
+    }
+
+    pub fn pong(&self) -> Pong {
+        Pong { servers: self.roster.lock().iter().map(|it| it.peer.id.clone()).collect() }
+    }
+
+    /// Those that answer, and whether each counts this server as one of the pool.
+    pub(super) async fn ping(self: &Arc<Self>, peers: Vec<Peer>) -> Vec<(Peer, bool)> {
+        let request = Request::get(PING_PATH).body(Bytes::new()).expect("the path is ours");
+        let answers = self.canvass(peers, &request).join_all().await.into_iter();
+        let pongs = answers.filter_map(|(peer, answer)| {
+            let pong: Pong = serde_json::from_slice(answer.ok()?.body()).ok()?;
+            Some((peer, pong.servers.contains(&self.me.id)))
+        });
+        pongs.collect()
+    }
+
+    /// Whether the pool may have given this server's jobs up for lost, with no way to tell it so.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_cut_off.load(Relaxed) && self.etcd().is_err()
+    }
+}

@@ -1,0 +1,133 @@
+//! What is kept in etcd, and what servers tell each other. `docs/pool.md` lists it.
+//!
+//! Servers of different releases share these, so no name may change and a new field needs
+//! `#[serde(default)]`. If a reader would go wrong by ignoring it, it also needs a new [`FORMAT`].
+
+use std::time::UNIX_EPOCH;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::jobs::{Place, Summary};
+use crate::settings::Url;
+
+const FORMAT: &str = "v1";
+
+/// The four prefixes, each ending with a slash.
+pub struct Keys {
+    pub servers: String,
+    pub alive: String,
+    pub jobs: String,
+    pub lost: String,
+}
+
+impl Keys {
+    pub fn new(prefix: &str) -> Self {
+        let under = |folder| format!("{}/{FORMAT}/{folder}/", prefix.trim_end_matches('/'));
+        let [servers, alive, jobs, lost] = ["servers", "alive", "jobs", "lost"].map(under);
+        Self { servers, alive, jobs, lost }
+    }
+
+    pub fn server(&self, id: &str) -> String {
+        format!("{}{id}", self.servers)
+    }
+
+    pub fn alive(&self, id: &str) -> String {
+        format!("{}{id}", self.alive)
+    }
+
+    /// The tenant comes first, so that its jobs can be counted.
+    pub fn jobs_of(&self, tenant: &str) -> String {
+        format!("{}{tenant}/", self.jobs)
+    }
+
+    pub fn job(&self, (name, tenant): &Place) -> String {
+        self.jobs_of(tenant) + name
+    }
+
+    pub fn place_of(&self, job_key: &str) -> Option<Place> {
+        let (tenant, name) = job_key.strip_prefix(&self.jobs)?.split_once('/')?;
+        Some((name.into(), tenant.into()))
+    }
+
+    /// The name comes first, since the operator may ask with no tenant.
+    pub fn lost_named(&self, name: &str) -> String {
+        format!("{}{name}/", self.lost)
+    }
+
+    pub fn lost(&self, (name, tenant): &Place, id: &str) -> String {
+        format!("{}{tenant}/{id}", self.lost_named(name))
+    }
+}
+
+/// A server from its start to its stop, through any upgrades.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub id: String,
+    pub url: Url,
+}
+
+/// Under a server's lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Presence {
+    pub load: u64,
+    pub takes_jobs: bool,
+}
+
+/// Which server has a job's name.
+#[derive(Serialize, Deserialize)]
+pub struct Claim {
+    pub server: Peer,
+    /// Missing between the claim and the creation.
+    pub attempt: Option<Attempt>,
+}
+
+impl Claim {
+    pub fn id(&self) -> Option<&str> {
+        self.attempt.as_ref().map(Attempt::id)
+    }
+}
+
+/// A job whose server has gone.
+#[derive(Serialize, Deserialize)]
+pub struct Lost {
+    pub server: Url,
+    pub attempt: Attempt,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Attempt {
+    /// In Unix time. It tells the latest of a job's attempts, which may be milliseconds apart.
+    pub created_micros: u64,
+    /// As the API shows it, with any fields that this release does not know.
+    pub job: Value,
+}
+
+impl Attempt {
+    pub fn id(&self) -> &str {
+        self.text("id")
+    }
+
+    pub fn name(&self) -> &str {
+        self.text("name")
+    }
+
+    pub fn tenant(&self) -> &str {
+        self.text("tenant")
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.text("state") == "running"
+    }
+
+    fn text(&self, field: &str) -> &str {
+        self.job[field].as_str().unwrap_or_default()
+    }
+}
+
+impl From<Summary> for Attempt {
+    fn from(job: Summary) -> Self {
+        let created = job.created_at.0.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { created_micros: created.as_micros() as u64, job: serde_json::json!(job) }
+    }
+}
