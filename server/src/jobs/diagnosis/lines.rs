@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::relays::Whereabouts;
+use super::relays::{self, Whereabouts};
 use super::{Diagnosis, Occurrences};
 use crate::jobs::incidents::Incidents;
 use crate::jobs::{Job, Parting};
@@ -160,28 +160,24 @@ impl Writer<'_> {
     }
 
     fn relayed_ranks(&mut self) {
-        let relayed = &self.diagnosis.relayed_ranks;
-        for it in relayed.iter().take(EACH_KIND_MAX) {
-            let ago = it.seconds_ago.map(|ago| self.ago(ago)).unwrap_or_default();
-            let what = match it.state {
-                Whereabouts::Unreported => "no word from any relay".into(),
-                Whereabouts::NotConnected => "launched, and not connected".into(),
-                Whereabouts::CutOff => format!("cut off with the relay {ago}"),
-                Whereabouts::Disconnected => format!("disconnected {ago}"),
-                Whereabouts::Connected => "connected".into(),
+        for alike in relays::by_state(&self.diagnosis.relayed_ranks) {
+            let what = match alike[0].state {
+                Whereabouts::Disconnected => "disconnected",
+                Whereabouts::CutOff => "cut off with the relay",
+                Whereabouts::Unreported => "no word from any relay",
+                Whereabouts::NotConnected => "launched, and not connected",
+                Whereabouts::Connected => "connected",
             };
-            let on = it.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-            self.known(format!(
-                "Rank{} {}{on}: {what}.",
-                if it.count == 1 { "" } else { "s" },
-                it.ranks
-            ));
-        }
-        let absent =
-            relayed.iter().skip(EACH_KIND_MAX).filter(|it| it.state != Whereabouts::Connected);
-        let more: u64 = absent.map(|it| it.count).sum();
-        if more > 0 {
-            self.known(format!("{} absent too.", counted(more, "other rank")));
+            for it in alike.iter().take(EACH_KIND_MAX) {
+                let plural = if it.count == 1 { "" } else { "s" };
+                let on = it.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+                let ago = it.seconds_ago.map(|it| format!(" {}", self.ago(it))).unwrap_or_default();
+                self.known(format!("Rank{plural} {}{on}: {what}{ago}.", it.ranks));
+            }
+            let more: u64 = alike.iter().skip(EACH_KIND_MAX).map(|it| it.count).sum();
+            if more > 0 {
+                self.known(format!("{}: {what}.", counted(more, "other rank")));
+            }
         }
     }
 

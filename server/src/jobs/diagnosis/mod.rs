@@ -192,7 +192,9 @@ impl Diagnosis {
         }
         keep(&mut self.awaited, LISTED_MAX);
         keep(&mut self.barriers, LISTED_MAX);
-        keep(&mut self.relayed_ranks, LISTED_MAX);
+        self.relayed_ranks = relays::by_state(&self.relayed_ranks)
+            .flat_map(|alike| alike.iter().take(LISTED_MAX).cloned())
+            .collect();
         self.relayed_ranks.iter_mut().for_each(|it| keep(&mut it.ranks.0, RANGES_MAX));
         keep(&mut self.worker_errors, LISTED_MAX);
         keep(&mut self.gatherings, LISTED_MAX);

@@ -9,19 +9,20 @@ use super::ranges::Ranges;
 use crate::jobs::Job;
 use crate::jobs::nodes::Seat;
 
-/// The more telling come first.
+/// The more telling come first: a rank that has gone has usually crashed, and the others may just
+/// be slow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Whereabouts {
-    /// It was launched there, and has not connected.
-    NotConnected,
+    Disconnected,
     /// Its relay's link broke.
     CutOff,
-    Disconnected,
-    /// It is there, though its keys suggest that it is missing.
-    Connected,
     /// No relay has mentioned it.
     Unreported,
+    /// It was launched there, and has not connected.
+    NotConnected,
+    /// It is there, though its keys suggest that it is missing.
+    Connected,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -86,9 +87,11 @@ pub fn ranks(job: &Job, suspects: Option<&Ranges>, now: Instant) -> Vec<RelayedR
             RelayedRanks { host: None, ranks, count, state: Unreported, seconds_ago: None };
         findings.extend((count > 0).then_some(unreported));
     }
-    // Ranks that no relay knows are a whole node that never came up, so they lead.
-    findings.sort_by_key(|it| {
-        (it.state != Unreported, it.state, Reverse(it.seconds_ago), it.ranks.0[0])
-    });
+    findings.sort_by_key(|it| (it.state, Reverse(it.seconds_ago), it.ranks.0[0]));
     findings
+}
+
+/// Lists are cut short state by state, so that many of one cannot hide another.
+pub fn by_state(findings: &[RelayedRanks]) -> impl Iterator<Item = &[RelayedRanks]> {
+    findings.chunk_by(|a, b| a.state == b.state)
 }

@@ -257,6 +257,30 @@ fn the_diagnosis_names_hosts_and_ranks_as_fact() {
 }
 
 #[test]
+fn many_slow_nodes_do_not_hide_a_rank_that_crashed() {
+    let mut world = World::with_charter(|charter| charter.options.ranks = Some(32));
+    for rank in 0..20 {
+        let mut node = Node::open(&mut world, &format!("slow{rank}"));
+        node.relay.expect(rank);
+        node.flush(&mut world);
+    }
+    let mut node = Node::open(&mut world, "crashed");
+    let rank = node.join(20);
+    node.close(rank);
+    node.flush(&mut world);
+    world.advance(Duration::from_secs(12));
+    let report = why(&world);
+    let places = [
+        "Rank 20 on crashed: disconnected 12s ago.",
+        "Ranks 21-31: no word from any relay.",
+        "Rank 2 on slow2: launched, and not connected.",
+        "17 other ranks: launched, and not connected.",
+    ]
+    .map(|line| report.find(line));
+    assert!(places[0].is_some() && places.is_sorted(), "{report}");
+}
+
+#[test]
 fn a_second_launch_through_the_same_relay_starts_empty() {
     let (mut world, mut node) = start();
     for _ in 0..2 {
