@@ -154,6 +154,21 @@ def test_a_ranks_mistake_costs_only_its_connection_and_is_reported(cluster, mist
     assert waiter.read(1) == STOP_WAITING
 
 
+def test_a_mistake_of_a_rank_that_has_gone_is_reported_and_the_relay_still_ends(cluster):
+    relay = cluster.relay("node-a")
+    with contextlib.closing(relay.rank()) as rank:
+        rank.call(request(Op.SET, b"text", b"words"))
+        cluster.signal_relays("node-a", signal.SIGSTOP)
+        # These fill several batches, whose replies show the relay that nobody is reading.
+        reads = [request(Op.GET, b"text")] * 100
+        requests = [*reads, request(Op.ADD, b"text", 1), request(Op.SET, b"after", b"")]
+        rank.socket.sendall(b"".join(it.encode() for it in requests))
+    cluster.signal_relays("node-a", signal.SIGCONT)
+    relay.launcher.await_error("the relay closed a connection")
+    assert relay.launcher.finish() == 0
+    eventually(lambda: not cluster.relay_pids("node-a"), "the relay to exit")
+
+
 @pytest.mark.parametrize("lost", ["relay", "job", "server"])
 def test_ranks_get_an_error_at_once_when_something_dies(lost):
     with contextlib.ExitStack() as serving:
@@ -272,6 +287,7 @@ def test_why_names_the_host_and_rank_of_each_absence_as_fact(cluster):
     }
     eventually(lambda: cluster.whereabouts() == expected, "the relays' reports")
     report = cluster.muster("why", JOB)
+    assert re.search(r"^  known +Rank 1 on node-a: disconnected", report, re.M)
     assert re.search(r"^  known +Rank 2 on node-b: launched, and not connected", report, re.M)
 
 

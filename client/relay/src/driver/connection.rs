@@ -30,6 +30,8 @@ pub struct Connection {
     pub has_ended: bool,
     /// Further replies are dropped.
     pub is_muted: bool,
+    /// We have ended it, and said why.
+    pub is_dismissed: bool,
     pub is_queued: bool,
     pub is_leaving: bool,
     is_readable: bool,
@@ -48,6 +50,7 @@ impl Connection {
             outbox: Outbox::default(),
             has_ended: false,
             is_muted: false,
+            is_dismissed: false,
             is_queued: false,
             is_leaving: false,
             is_readable: true,

@@ -186,7 +186,9 @@ impl Ranks {
     /// Takes no more of its requests. It is closed once it has the replies that it is owed.
     fn dismiss(&mut self, key: usize, cause: &str) {
         self.connections[key].drop_requests();
-        self.report(self.connections[key].rank, cause);
+        if !std::mem::replace(&mut self.connections[key].is_dismissed, true) {
+            self.report(self.connections[key].rank, cause);
+        }
         self.schedule(key);
     }
 
@@ -230,8 +232,7 @@ impl Clients for Ranks {
     fn refuse(&mut self, client: ClientId, cause: &str) {
         let key = self.keys[&client];
         // A later reply would be taken for the one that was refused.
-        if !std::mem::replace(&mut self.connections[key].is_muted, true) {
-            self.dismiss(key, cause);
-        }
+        self.connections[key].is_muted = true;
+        self.dismiss(key, cause);
     }
 }
