@@ -67,9 +67,15 @@ impl Load {
         self.jobs.len() * self.ranks.len().div_ceil(self.ranks_per_node.unwrap_or(1) as usize)
     }
 
-    /// From one rank of a job to the next.
+    /// From one rank of a node to the next. Each node's are spread over the whole time, since ranks
+    /// that came together would share their batches, and flatter the relay.
     fn arrival_gap(&self) -> Duration {
-        self.arrive_over / self.ranks.len() as u32
+        self.arrive_over / self.ranks_per_node.unwrap_or(1).min(self.ranks.len() as u32)
+    }
+
+    /// Of a node's rank, counted from its first.
+    fn arrival(&self, seat: Seat, local: u32) -> Duration {
+        seat.arrival + self.arrival_gap() * local
     }
 
     /// Jobs take turns, so that they all start at once.
@@ -80,7 +86,7 @@ impl Load {
             job: index % jobs,
             rank,
             ranks: per_seat.min(self.ranks.end - rank),
-            arrival: self.arrive_over.mul_f64(index as f64 / self.seat_count() as f64),
+            arrival: self.arrival_gap().mul_f64(index as f64 / self.seat_count() as f64),
             source: index.checked_rem(self.sources.len()).map(|turn| self.sources[turn]),
         }
     }
@@ -202,5 +208,34 @@ impl Drop for Storm {
         self.orders.send_replace(Order::GiveUp);
         // A thread that panicked has said so.
         self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenario::Scenario;
+    use crate::script::Job;
+
+    #[test]
+    fn arrivals_are_even_and_no_node_has_its_ranks_together() {
+        let arrivals = |ranks_per_node| {
+            let job = Job { ranks: 4, seed: 0, is_whole: true, check_ins: None, ticks: 0 };
+            let (address, script) = (([127, 0, 0, 1], 0).into(), Scenario::Boot.script(job));
+            let load = &Load {
+                jobs: vec![LiveJob { address, script }],
+                ranks: 0..4,
+                ranks_per_node,
+                arrive_over: Duration::from_secs(4),
+                sources: Vec::new(),
+                phases_ended: AtomicU64::new(0),
+            };
+            let of_seat = |seat: Seat| (0..seat.ranks).map(move |it| load.arrival(seat, it));
+            let seats = (0..load.seat_count()).map(|index| load.seat(index));
+            Vec::from_iter(seats.flat_map(of_seat).map(|at| at.as_secs()))
+        };
+        assert_eq!(arrivals(None), [0, 1, 2, 3]);
+        assert_eq!(arrivals(Some(2)), [0, 2, 1, 3]);
+        assert_eq!(arrivals(Some(64)), [0, 1, 2, 3]);
     }
 }

@@ -69,7 +69,7 @@ pub async fn play<L: Link>(crew: &Crew, seat: Seat) -> Result<L> {
         let id = relay.connect(Some(seat.rank + local)).context("too many ranks for one relay")?;
         let (rank, stopwatch) = (Rank::new(script, seat.rank + local), Stopwatch::default());
         players.push(Player { rank, stopwatch, last_tick: Duration::ZERO, unserved: Vec::new() });
-        asleep.push(Reverse((seat.arrival + crew.load.arrival_gap() * local, id, Some(HANDSHAKE))));
+        asleep.push(Reverse((crew.load.arrival(seat, local), id, Some(HANDSHAKE))));
     }
     let playing = players.len();
     let players = Players { players, runnable: VecDeque::new(), failure: None };
