@@ -68,10 +68,15 @@ impl Rig {
         self.arguments.ranks_per_node.filter(|_| !matches!(spec.kind, Kind::Stock { .. }))
     }
 
+    /// On the server that needs the most connections.
+    pub fn ranks_per_connection(&self) -> u32 {
+        self.servers.iter().map(|it| self.ranks_per_node(it).unwrap_or(1)).min().unwrap_or(1)
+    }
+
     /// The most that this host makes to any one of the servers.
     pub fn connections_here(&self, case: Case) -> u32 {
-        let shared_by = self.servers.iter().map(|it| self.ranks_per_node(it).unwrap_or(1)).min();
-        (self.slice().ranks(case.ranks).len() as u32).div_ceil(shared_by.unwrap_or(1)) * case.jobs
+        let ranks = self.slice().ranks(case.ranks).len() as u32;
+        ranks.div_ceil(self.ranks_per_connection()) * case.jobs
     }
 
     /// Runs `case` against each of `servers` in turn, round after round, so that whatever drifts on

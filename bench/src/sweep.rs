@@ -18,9 +18,10 @@ const PROJECTION_FACTOR_MAX: f64 = 16.0;
 
 /// `wanted` is the largest size to try.
 pub fn sweep(rig: &Rig, wanted: Case, within: Duration) -> Result<(Vec<Outcome>, Vec<Sweep>)> {
-    let room = rig.limits.ranks_max() / u64::from(wanted.jobs);
+    let connections = rig.limits.ranks_max() / u64::from(wanted.jobs);
+    let room = connections.saturating_mul(rig.ranks_per_connection().into());
     let largest = room.clamp(1, wanted.ranks.into()) as u32;
-    rig.limits.make_room(largest * wanted.jobs)?;
+    rig.limits.make_room(rig.connections_here(Case { ranks: largest, ..wanted }))?;
 
     let (mut results, mut in_time) = (Vec::new(), rig.servers.clone());
     for ranks in sizes(largest) {
@@ -107,9 +108,10 @@ fn changes(
     limit: Limit,
     last: Option<&Outcome>,
 ) -> Vec<String> {
-    let mut shortfalls = rig.limits.shortfalls(u64::from(wanted.ranks * wanted.jobs));
+    let mut shortfalls = rig.limits.shortfalls(rig.connections_here(wanted).into());
     if is_on_loopback(spec) {
-        shortfalls.extend(rig.limits.queue_shortfalls(wanted.ranks.into()));
+        let to_one_port = wanted.ranks.div_ceil(rig.ranks_per_node(spec).unwrap_or(1));
+        shortfalls.extend(rig.limits.queue_shortfalls(to_one_port.into()));
     }
     let for_wanted = |shortfall| format!("For {} ranks: {shortfall}", wanted.ranks);
     let mut changes = Vec::from_iter(shortfalls.into_iter().map(for_wanted));
