@@ -19,7 +19,7 @@ def total(metric: str) -> str:
 def dashboard() -> Dashboard:
     servers = choice("instance", "Server", "muster_build_info").multi(True).include_all(True)
     pool = board("muster-pool", "Muster: pool").with_variable(servers)
-    for section in (headlines, jobs, speed, limits):
+    for section in (headlines, jobs, speed, limits, membership):
         section(pool)
     return pool
 
@@ -129,3 +129,20 @@ def limits(pool: Dashboard) -> None:
         ).no_value("No quotas"),
     ):
         pool.with_panel(panel)
+
+
+def membership(pool: Dashboard) -> None:
+    pool.with_row(Row("With etcd"))
+    lost = f"sum(increase({of('muster_pool_jobs_lost_total')}[$__rate_interval]))"
+    for panel in (
+        graph(
+            "Members",
+            "Servers by state, and how many reach etcd. Only ready ones take new jobs.",
+            {
+                "{{state}}": f"max by (state) ({of('muster_pool_servers')})",
+                "reaching etcd": total("muster_pool_etcd_up"),
+            },
+        ),
+        graph("Jobs lost", "Their server died, or was cut off.", {"lost": lost}),
+    ):
+        pool.with_panel(panel.no_value("Not a pool"))

@@ -14,7 +14,7 @@ from harness.certificates import Authority
 from harness.job_api import JobApi
 from harness.musterd import Musterd
 from harness.processes import PROGRAMS, binary, run
-from harness.sandbox import DEPLOY
+from harness.sandbox import DEPLOY, ETCD
 
 UNIT = DEPLOY / "systemd/musterd.service"
 PROFILE = DEPLOY / "container/seccomp.json"
@@ -60,6 +60,7 @@ def test_the_example_settings_work_with_every_line_turned_on(sandbox, tmp_path):
     shutil.copy(identity.certificate, tmp_path / "server.pem")
     shutil.copy(identity.key, tmp_path / "server.key")
 
+    sandbox.start_etcd(tmp_path)
     server = sandbox.start(binary("musterd"), "--config", config)
     create = [binary("muster"), "--ca", authority.certificate, "job", "create", "train", "--json"]
     sandbox.await_success(server, *create, MUSTER_TOKEN="of-vision")
@@ -80,12 +81,13 @@ def test_the_server_needs_no_call_that_the_seccomp_profile_lacks(io, sandbox, tm
     fatal = confined(tmp_path / "fatal.json")
     flags = ["--io", io, "--reactors=2", "--spread-after=8", "--listen=0.0.0.0:29500"]
 
-    server = sandbox.start(*fatal, binary("musterd"), *flags)
+    sandbox.start_etcd(tmp_path)
+    server = sandbox.start(*fatal, binary("musterd"), *flags, "--etcd", ETCD)
     muster = [*fatal, binary("muster"), "--server=localhost"]
-    sandbox.await_success(server, binary("muster"), "job", "list")
+    sandbox.await_success(server, binary("muster"), "job", "create", "train")
     sandbox.run(binary("bench"), "--ranks", 64, "--target", "127.0.0.1:29500")
     sandbox.run(*fatal, "sh", "-c", f"kill -HUP {server.pid}")
-    for command in ("job create train", "why train", "job end train", "drain"):
+    for command in ("job list", "why train", "job end train", "drain"):
         sandbox.run(*muster, *command.split())
     assert f'io="{io}"' in sandbox.get("http://127.0.0.1:29501/metrics")
     server.terminate()

@@ -11,7 +11,7 @@ import pytest
 from harness import environments
 from harness.certificates import Authority
 from harness.processes import PATIENCE_SECONDS, PROGRAMS, TESTS, binary, run
-from harness.sandbox import DEPLOY
+from harness.sandbox import DEPLOY, ETCD
 from harness.torchrun import eventually
 
 CHART = DEPLOY / "helm/muster"
@@ -37,7 +37,12 @@ EVERYTHING = {
     "nodeSelector": {"pool": "cpu"},
     "tolerations": [{"key": "infrastructure", "operator": "Exists"}],
 }
-POOL = {"replicas": 3, "etcd": {"urls": ["http://127.0.0.1:2379"]}, "hostNetwork": True}
+POOL = {
+    "replicas": 3,
+    "etcd": {"urls": [ETCD]},
+    "hostNetwork": True,
+    "tls": EVERYTHING["tls"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +50,7 @@ def helm():
     program = environments.install("helm") / "bin/helm"
 
     def helm(*arguments, values):
-        command = [program, *arguments, CHART, "--values=-"]
+        command = [program, *arguments, CHART, "--namespace=muster", "--values=-"]
         return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
     return helm
@@ -87,9 +92,7 @@ class Pod:
 
         self.variables = {"PATH": f"{binary('musterd').parent}:{os.environ['PATH']}"}
         for variable in self.container["env"]:
-            if "valueFrom" in variable:
-                assert variable["valueFrom"] == {"fieldRef": {"fieldPath": "status.podIP"}}
-            self.variables[variable["name"]] = self._remount(variable.get("value", POD_IP))
+            self.variables[variable["name"]] = self._value(variable)
         self.process = self.start(self.container["command"])
 
     def start(self, command):
@@ -108,6 +111,13 @@ class Pod:
         ]
         url = f"{get['scheme'].lower()}://{POD_IP}:{port}{get['path']}"
         return self.sandbox.get(url, SSL_CERT_FILE=self.authority.certificate) is not None
+
+    def _value(self, variable):
+        if "valueFrom" in variable:
+            fields = {"status.podIP": POD_IP, "metadata.name": "muster-0"}
+            return fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        value = re.sub(r"\$\((\w+)\)", lambda name: self.variables[name[1]], variable["value"])
+        return self._remount(value)
 
     def _remount(self, text):
         [mount] = self.container["volumeMounts"]
@@ -168,8 +178,15 @@ def test_a_release_with_every_option_serves_and_drains(render, sandbox, tmp_path
     assert group["rules"][0]["alert"] == "MusterServerDown"
 
 
-def test_a_pool_is_rendered(render):
+def test_a_pod_of_a_pool_is_ready_once_it_has_reached_etcd(render, sandbox, tmp_path):
     release = render(POOL)
+    pod = Pod(sandbox, release, tmp_path)
+    eventually(lambda: pod.passes("livenessProbe"), "the pod to start")
+    assert not pod.passes("readinessProbe")
+    assert pod.variables["MUSTER_ADVERTISE_ADMIN"] == "muster-0.muster-pods.muster.svc:29501"
+
+    sandbox.start_etcd(tmp_path)
+    serve_a_job_then_stop(pod, "of-operator")
     assert ("PodDisruptionBudget", "muster") in release
     assert not release["Service", "muster"]["spec"]["publishNotReadyAddresses"]
 

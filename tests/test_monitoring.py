@@ -14,6 +14,7 @@ import pytest
 from harness import environments
 from harness.job_api import JobApi
 from harness.musterd import Musterd
+from harness.pool import Etcd
 from harness.processes import PATIENCE_SECONDS, TESTS, binary, run
 from harness.prometheus import Prometheus, program
 from harness.pytorch_wire import Connection, Op, request
@@ -37,9 +38,14 @@ tenants.vision = { token = "of-vision", jobs_max = 1 }
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    config = tmp_path_factory.mktemp("server") / "muster.toml"
+    directory = tmp_path_factory.mktemp("server")
+    config = directory / "muster.toml"
     config.write_text(CONFIG)
-    with Musterd("--config", config, io="uring") as server:
+    with (
+        Etcd(directory) as etcd,
+        Musterd("--config", config, "--etcd", etcd.url, io="uring") as server,
+    ):
+        server.await_metric('muster_pool_servers{state="ready"}', 1)
         yield server
 
 
@@ -84,8 +90,8 @@ def test_every_query_of_a_panel_has_data(prometheus, dashboard, panel):
         values = prometheus.now(query) if target["instant"] else prometheus.lately(query)
         assert values, query
         assert all(map(math.isfinite, values)), query
-        # The storm is too small to overflow a queue.
-        assert any(values) or "overflows" in query, query
+        # The storm is too small to overflow a queue, and no server dies.
+        assert any(values) or re.search("overflows|lost", query), query
 
 
 def test_the_committed_dashboards_are_what_the_generator_writes(tmp_path):
@@ -117,5 +123,8 @@ def test_the_alerts_read_series_that_exist_and_have_runbook_entries(prometheus):
         assert prometheus.now(selector), selector
 
     holding = {name for name, query in rules.items() if prometheus.now(query)}
-    # Overflows are counted for the whole host, where other tests may be running.
-    assert holding - {"MusterListenOverflow"} == {"MusterJobStuck", "MusterQuotaNearlyUsed"}
+    # A busy host can cause these two.
+    assert holding - {"MusterListenOverflow", "MusterEtcdUnreachable"} == {
+        "MusterJobStuck",
+        "MusterQuotaNearlyUsed",
+    }

@@ -124,3 +124,34 @@ tests:
             exp_annotations: {summary: Reactor 0 of a is saturated or silent}
           - exp_labels: {severity: warning, instance: a, reactor: "1"}
             exp_annotations: {summary: Reactor 1 of a is saturated or silent}
+
+  - name: jobs_max is added up over a pool, but not over servers that stand alone
+    interval: 1m
+    input_series:
+      - {series: 'muster_pool_etcd_up{instance="a"}', values: 1x3}
+      - {series: 'muster_pool_etcd_up{instance="b"}', values: 1x3}
+      - {series: 'muster_tenant_usage{instance="a", tenant="vision", resource="jobs"}', values: 50x3}
+      - {series: 'muster_tenant_quota{instance="a", tenant="vision", resource="jobs"}', values: 100x3}
+      - {series: 'muster_tenant_usage{instance="b", tenant="vision", resource="jobs"}', values: 45x3}
+      - {series: 'muster_tenant_quota{instance="b", tenant="vision", resource="jobs"}', values: 100x3}
+      - {series: 'muster_tenant_usage{instance="ok", tenant="vision", resource="jobs"}', values: 50x3}
+      - {series: 'muster_tenant_quota{instance="ok", tenant="vision", resource="jobs"}', values: 100x3}
+    alert_rule_test:
+      - alertname: MusterQuotaNearlyUsed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: vision, resource: jobs}
+            exp_annotations: {summary: vision has used 95% of its jobs limit on the pool}
+
+  - name: a server that stays without etcd, and one that sits out an election
+    interval: 1m
+    input_series:
+      - {series: 'muster_pool_etcd_up{instance="a"}', values: 1 0 0}
+      - {series: 'muster_pool_etcd_up{instance="ok"}', values: 1 0 1}
+    alert_rule_test:
+      - {alertname: MusterEtcdUnreachable, eval_time: 1m}
+      - alertname: MusterEtcdUnreachable
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "a cannot reach etcd, and takes no new jobs"}

@@ -43,8 +43,12 @@ groups:
           summary: "{{ $labels.instance }} is at or near its open-file limit"
 
       - alert: MusterQuotaNearlyUsed
+        # In a pool, jobs_max alone counts over all servers.
         expr: |
           muster_tenant_usage / (muster_tenant_quota > 0) > 0.9
+          or sum without (instance, pod) (
+            muster_tenant_usage{resource="jobs"} / (muster_tenant_quota > 0) and on (instance) muster_pool_etcd_up
+          ) > 0.9
           or label_replace(muster_memory_bytes / muster_memory_limit_bytes, "resource", "memory_max", "", "") > 0.8
           or increase(muster_refusals_total{reason=~"quota|memory"}[10m]) > 0
         for: 1m
@@ -54,7 +58,7 @@ groups:
           summary: >-
             {{ if $labels.reason }}Connections were refused for {{ $labels.reason }}
             {{- else }}{{ or $labels.tenant "The server" }} has used {{ $value | humanizePercentage }}
-            of its {{ $labels.resource }} limit{{ end }} on {{ $labels.instance }}
+            of its {{ $labels.resource }} limit{{ end }} on {{ or $labels.instance "the pool" }}
 
       - alert: MusterReactorSaturated
         # A reactor that does not answer reports no CPU time.
@@ -64,3 +68,11 @@ groups:
           severity: warning
         annotations:
           summary: Reactor {{ $labels.reactor }} of {{ $labels.instance }} is saturated or silent
+
+      - alert: MusterEtcdUnreachable
+        expr: muster_pool_etcd_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach etcd, and takes no new jobs"

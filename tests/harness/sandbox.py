@@ -5,10 +5,12 @@ import json
 import subprocess
 import sys
 
+from harness import environments
 from harness.processes import DIE_WITH_PARENT, PROGRAMS, TESTS, environment, run
 from harness.torchrun import eventually
 
 DEPLOY = TESTS.parent / "deploy"
+ETCD = "http://127.0.0.1:2379"
 
 GET = "import sys, urllib.request as web; print(web.urlopen(sys.argv[1]).read().decode())"
 
@@ -46,6 +48,10 @@ class Sandbox(contextlib.ExitStack):
         self.enter_context(process)
         self.callback(process.kill)
         return process
+
+    def start_etcd(self, directory):
+        etcd = [environments.install("etcd") / "usr/bin/etcd", f"--data-dir={directory / 'etcd'}"]
+        self.start(*etcd, f"--listen-client-urls={ETCD}", f"--advertise-client-urls={ETCD}")
 
     def await_success(self, server, *command, **variables):
         """Repeats a command until it works, for as long as the process `server` lives."""
