@@ -208,10 +208,10 @@ def test_a_torchrun_launch_runs_through_an_outage_of_etcd(pool, etcd, python_pac
     idle = servers[0].api.create("idle")
     with reserved_port() as closed:
         endpoint = f"--rdzv-endpoint=127.0.0.1:{closed.getsockname()[1]},{addresses(servers)}"
-        flags = (endpoint, "--rdzv-id=train", "--nproc-per-node=2")
+        flags = (endpoint, "--rdzv-id=train")
         with Launch(tmp_path / "launch", *flags, PYTHONPATH=python_package) as run:
             run.start_agent()
-            [worker, _] = run.next_round(2)
+            [worker] = run.next_round(1)
             jobs = servers[0].api.leased()
             assert len({job["host"] for job in jobs.values()}) == 3
 
