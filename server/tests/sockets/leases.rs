@@ -121,11 +121,11 @@ fn a_thousand_jobs_live_at_once_and_leave_no_trace() {
         (admin.metric("process_resident_memory_bytes"), admin.metric("process_open_fds"))
     };
 
-    let after: Vec<_> = (0..4).map(wave).collect();
-    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[1], after[3]);
+    let after: Vec<_> = (0..10).map(wave).collect();
+    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[1], after[9]);
     // The scrape's own connection, and the one before it, may or may not be counted.
     assert!(descriptors <= warm_descriptors + 2, "{after:?}");
-    // A job takes 8 KiB, and leaking a quarter of that would show.
+    // A job takes 8 KiB, and leaking a twentieth of that would show.
     assert!(bytes < warm_bytes + (3 << 20), "{after:?}");
 }
 
