@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
+use super::lease::EndReason;
 use super::{Caller, Diagnosis, Summary};
 
 /// For each tenant, so that one tenant's churn cannot push out another's failed job.
@@ -32,6 +33,13 @@ impl History {
         let ended = Arc::new(Ended { summary, diagnosis: OnceLock::new() });
         jobs.push_front(ended.clone());
         ended
+    }
+
+    /// The job's last attempt, if it ended to make way for another.
+    pub fn replaced(&self, tenant: &str, name: &str) -> Option<&Summary> {
+        let mut attempts = self.0.get(tenant)?.iter().map(|ended| &ended.summary);
+        let last = attempts.find(|attempt| attempt.name == name)?;
+        (last.end_reason == Some(EndReason::Replaced.label())).then_some(last)
     }
 
     /// Tenant by tenant, the latest first.

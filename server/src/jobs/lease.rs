@@ -33,6 +33,8 @@ pub struct Lease {
     pub kind: Kind,
     pub holds: Holds,
     pub created_at: SystemTime,
+    /// When a caller was last given its port, and so is owed time to connect.
+    pub joined_at: Option<Instant>,
     /// Its place in the tenant's quota of jobs, and the memory that even an empty job takes.
     pub _charges: Vec<Charge>,
 }
@@ -53,6 +55,7 @@ impl Lease {
             Some(Parted::Lapsed(at)) => at.max(vacant_since),
             None => vacant_since,
         };
+        let idle_since = self.joined_at.map_or(idle_since, |at| at.max(idle_since));
         let is_training = self.job.tracker().needed_until().is_some_and(|until| now < until);
         (now >= idle_since + job_idle && !is_training).then_some(EndReason::Expired)
     }

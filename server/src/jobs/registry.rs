@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::history::{Ended, Findings, History};
 use super::holds::Holds;
-use super::lease::{EndReason, Kind, Lease, Summary};
+use super::lease::{EndReason, Kind, Lease, Summary, Timestamp};
 use super::ports::Ports;
 use super::request::{HoldRequest, JobRequest, check_name};
 use super::roll::{Place, Roll, Target};
@@ -148,6 +148,7 @@ impl<H: Host> Registry<H> {
             self.take_hold(lease, hold, sitting.now)?;
         }
         request.options.ranks.into_iter().for_each(|ranks| lease.job.set_ranks(ranks));
+        lease.joined_at = Some(sitting.now);
         Ok(Some(lease.summary()))
     }
 
@@ -328,7 +329,13 @@ impl<H: Host> Registry<H> {
         request: &JobRequest,
     ) -> Result<Summary, JobError> {
         self.check_drain(sitting.roll, &tenant, request)?;
-        let options = settle_tls(&request.options, &tenant)?;
+        // From the history, since a relaunch may get its lease only on a later try.
+        let is_recent = |at: Timestamp| self.host.wall_clock() < at.0 + self.settings.job_idle;
+        let replaced = sitting.roll.history.replaced(&tenant.name, name);
+        let options = match replaced.filter(|old| old.ended_at.is_some_and(is_recent)) {
+            Some(old) => settle_tls(&request.options_replacing(&old.options), &tenant)?,
+            None => settle_tls(&request.options, &tenant)?,
+        };
         let account = tenant.account.child(Scope::Job);
         let charges = charge_for_lease(&tenant, &options)?;
         let mut holds = Holds::new(&account)?;
@@ -372,8 +379,8 @@ impl<H: Host> Registry<H> {
         let hosts_launches = kind == Kind::Standing || holds.count() > 0;
         job.reset_between_launches(self.settings.standing_reset && hosts_launches);
         self.host.serve(job.clone(), listener);
-        let lease =
-            Lease { job, kind, holds, created_at: self.host.wall_clock(), _charges: charges };
+        let created_at = self.host.wall_clock();
+        let lease = Lease { job, kind, holds, created_at, joined_at: None, _charges: charges };
         sitting.roll.live.entry(place).or_insert(lease)
     }
 

@@ -81,6 +81,20 @@ impl JobRequest {
         Ok(Self { options, given, hold })
     }
 
+    /// The options for an attempt that replaces another. Had the request joined that attempt, its
+    /// limits would have applied, and the caller cannot tell which of the two will happen.
+    pub fn options_replacing(&self, old: &JobOptions) -> JobOptions {
+        let is_given = |option: &str| self.given.iter().any(|given| given == option);
+        let source = |option| if is_given(option) { &self.options } else { old };
+        JobOptions {
+            networks: source("networks").networks.clone(),
+            tls: source("tls").tls,
+            relay_only: source("relay_only").relay_only,
+            spread: source("spread").spread,
+            ..self.options.clone()
+        }
+    }
+
     /// Fails if the request asks for something that a job with these options is not.
     pub fn agrees_with(&self, name: &str, existing: &JobOptions) -> Result<(), JobError> {
         let existing =

@@ -15,6 +15,7 @@ use crate::store::{Address, Charge, Resource};
 const MINUTE: Duration = Duration::from_secs(60);
 
 struct FakeHost {
+    started: Instant,
     now: Cell<Instant>,
     /// Ports that another program has.
     busy: RefCell<Vec<u16>>,
@@ -29,7 +30,7 @@ impl Host for FakeHost {
     }
 
     fn wall_clock(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH
+        SystemTime::UNIX_EPOCH + (self.now.get() - self.started)
     }
 
     fn bind(&self, address: SocketAddr) -> io::Result<((), SocketAddr)> {
@@ -68,8 +69,9 @@ impl World {
         let operator_token = Token::new("operator").ok();
         let mut settings = Settings { reactors: 2, tenants, operator_token, ..Settings::default() };
         adjust(&mut settings);
-        let now = Cell::new(Instant::now());
-        let host = FakeHost { now, busy: RefCell::default(), open: RefCell::default() };
+        let started = Instant::now();
+        let now = Cell::new(started);
+        let host = FakeHost { started, now, busy: RefCell::default(), open: RefCell::default() };
         let registry = Registry::new(host, settings.clone(), 1000);
         registry.tenants.apply(&settings, &Default::default());
         Self(registry)
@@ -169,6 +171,18 @@ fn a_job_that_nobody_uses_expires_and_one_with_a_connection_never_does() {
 }
 
 #[test]
+fn a_job_does_not_expire_under_a_caller_that_has_just_joined_it() {
+    let world = World::new(|_| {});
+    let first = world.create(json!({})).unwrap();
+    world.advance(9 * MINUTE);
+    assert_eq!(world.create(json!({})).unwrap().id, first.id);
+    world.advance(9 * MINUTE);
+    assert_eq!(world.end_reason(), None);
+    world.advance(MINUTE);
+    assert_eq!(world.end_reason(), Some("expired"));
+}
+
+#[test]
 fn a_job_finishes_after_its_last_hold_and_its_last_connection() {
     let world = World::new(|_| {});
     world.create(held_as("first", 0)).unwrap();
@@ -240,6 +254,39 @@ fn a_relaunch_never_joins_its_dead_predecessor() {
     world.advance(2 * MINUTE);
     let rankless = world.create(json!({ "hold": { "id": "newest" } })).unwrap();
     assert_ne!(rankless.id, relaunched.id);
+}
+
+#[test]
+fn a_relaunch_keeps_the_limits_that_it_does_not_mention() {
+    let world = World::new(|_| {});
+    let limits = json!({ "networks": ["10.0.0.0/8"], "relay_only": true, "spread": false });
+    let closed = world.create(limits).unwrap();
+    world.create(json!({ "ranks": 4, "hold": { "id": "first", "rank": 0 } })).unwrap();
+    let second = world.create(held_as("second", 0)).unwrap();
+    assert_ne!(second.id, closed.id);
+    assert_eq!(second.options, closed.options, "the size is each launch's own");
+
+    let third = json!({ "relay_only": false, "hold": { "id": "third", "rank": 0 } });
+    world.0.set_draining(true);
+    assert!(matches!(world.create(third.clone()), Err(JobError::Unavailable(_))));
+    world.0.set_draining(false);
+    assert!(world.create_as("b", "job", json!({})).unwrap().options.networks.is_empty());
+    let third = world.create(third).unwrap().options;
+    assert_eq!((third.networks, third.relay_only), (closed.options.networks, false));
+
+    world.end("a", "job").unwrap();
+    assert!(world.create(held_as("afresh", 0)).unwrap().options.networks.is_empty());
+}
+
+#[test]
+fn limits_are_not_kept_for_a_relaunch_that_never_came_back() {
+    let world = World::new(|_| {});
+    world.create(json!({ "relay_only": true, "hold": { "id": "old", "rank": 0 } })).unwrap();
+    world.0.set_draining(true);
+    assert!(world.create(held_as("new", 0)).is_err());
+    world.0.set_draining(false);
+    world.advance(10 * MINUTE);
+    assert!(!world.create(json!({})).unwrap().options.relay_only);
 }
 
 #[test]

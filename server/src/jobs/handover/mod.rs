@@ -30,7 +30,7 @@ impl<H: Host> Registry<H> {
         // A standing job that has fallen has no state, and the new process opens it afresh.
         let Roll { live, history, ports, draining: _, fallen: _, homes: _ } = &*roll;
         let mut leases = Vec::new();
-        for Lease { job, kind, holds, created_at, _charges } in live.values() {
+        for Lease { job, kind, holds, created_at, joined_at: _, _charges } in live.values() {
             if job.has_failed() {
                 return Err(Unfit("a job has just failed, and is still being ended"));
             }
@@ -92,8 +92,9 @@ impl<H: Host> Registry<H> {
             roll.homes[job.charter.home] += 1;
             let holds = Holds::restore(holds, &job.account, clock)?;
             let place = (job.name().to_owned(), tenant.name.clone());
-            let created_at = created_at.into();
-            roll.live.insert(place, Lease { job, kind, holds, created_at, _charges });
+            // A snapshot does not say when the job was last joined, so that may have been just now.
+            let (created_at, joined_at) = (created_at.into(), Some(clock.0));
+            roll.live.insert(place, Lease { job, kind, holds, created_at, joined_at, _charges });
         }
         roll.ports.restore(leased_ports, resting_ports, clock);
         roll.history.restore(history);
