@@ -23,7 +23,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from harness.job_api import JobApi, list_keys
 from harness.musterd import Musterd
-from harness.processes import NO_DNS, PATIENCE_SECONDS, run
+from harness.processes import NO_DNS, PATIENCE_SECONDS, binary, run
 from harness.torchrun import eventually
 
 TOKEN = "vision-token"
@@ -274,3 +274,22 @@ def test_launches_with_no_id_never_share_a_name(names, monkeypatch):
         for variable, text in variables.items():
             monkeypatch.setenv(variable, text)
         assert names.launch_name("none", 2) == name
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "SLURM_JOB_ID=77 SLURM_STEP_ID=1 SLURM_RESTART_COUNT=2",
+        "SLURM_JOBID=77 SLURM_STEPID=1",
+        "SLURM_JOB_ID=77 SLURM_STEP_ID=1 SLURM_ARRAY_JOB_ID=70 SLURM_ARRAY_TASK_ID=0",
+        "SLURM_JOB_ID=77 SLURM_STEP_ID=1 WORLD_SIZE=1",
+    ],
+)
+def test_a_slurm_task_gets_the_job_that_muster_run_would_give_it(muster, api, monkeypatch, words):
+    task = dict(word.split("=") for word in f"{words} SLURM_NTASKS=4 SLURM_PROCID=3".split())
+    for name, text in task.items():
+        monkeypatch.setenv(name, text)
+    server = {"MUSTER_SERVER": api.endpoint, "MUSTER_TOKEN": TOKEN}
+    name = run(binary("muster"), "run", "printenv", "MUSTER_JOB", **server).strip()
+    store = muster.store()
+    assert store.port == api.leased()[name]["port"]

@@ -8,7 +8,7 @@ import secrets
 import socket
 
 from ._errors import MusterError
-from ._settings import variable
+from ._settings import number_variable, variable
 
 NAME_LENGTH_MAX = 128
 # What torchrun passes when --rdzv-id is left out.
@@ -46,16 +46,22 @@ def launch_name(rendezvous_id: str, nodes_max: int) -> str:
     )
 
 
-def slurm_name() -> str | None:
-    """The name that `muster run` gives this Slurm step. A batch script is not a step."""
-    job, step = variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID") or ""
+def slurm_name(ranks: int | None = None) -> str | None:
+    """The name that `muster run` gives this Slurm task's job. A batch script is not a task."""
+    job = variable("SLURM_JOB_ID") or variable("SLURM_JOBID")
+    step = variable("SLURM_STEP_ID") or variable("SLURM_STEPID") or ""
     if job is None or not step.isdecimal() or int(step) >= _SLURM_RESERVED_STEPS_FROM:
         return None
     array, index = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
     if array and index:
         job = f"{array}_{index}"
     restarts = variable("SLURM_RESTART_COUNT") or "0"
-    return job_name(f"slurm-{job}.{step}.{restarts}")
+    name = f"slurm-{job}.{step}.{restarts}"
+    tasks = number_variable("SLURM_STEP_NUM_TASKS") or number_variable("SLURM_NTASKS") or 1
+    # Each task of the step is a whole job, as in a sweep.
+    if ranks == 1 and tasks > 1 and (task := variable("SLURM_PROCID")):
+        name += f".task-{task}"
+    return job_name(name)
 
 
 def round_prefix(name: str, attempt: str) -> str:

@@ -57,16 +57,13 @@ def store(
             if error.code != "not_found":
                 raise
 
+    rank = number_variable("RANK") if rank is None else rank
+    ranks = number_variable("WORLD_SIZE") if ranks is None else ranks
     if name is None:
-        name = launchers_job or slurm_name()
+        name = launchers_job or slurm_name(ranks)
     if not name:
         raise MusterError("name the job, as in store('train-7'), or start under `muster run`")
-    lease = _lease(
-        api,
-        job_name(name),
-        number_variable("RANK") if rank is None else rank,
-        number_variable("WORLD_SIZE") if ranks is None else ranks,
-    )
+    lease = _lease(api, job_name(name), rank, ranks)
     try:
         connected = _reach(api, lease.job, timeout)
     except BaseException:
