@@ -15,6 +15,10 @@ pub const DIRECT: u32 = 0;
 
 const KIND_OFFSET: usize = 8;
 const TAG_OFFSET: usize = 9;
+/// COMPARE_SET has the most.
+const VALUES_MAX: u64 = 2;
+const WRONG_COUNT: DecodeError =
+    DecodeError::Malformed("a request has the wrong number of keys or values");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
@@ -122,16 +126,27 @@ struct List {
 }
 
 impl List {
-    /// `None` if it runs past the end of the message, which also bounds the work.
-    fn at(message: &[u8], offset: usize) -> Option<Self> {
-        let count = usize::try_from(u64_at(message, offset)?).ok()?;
-        let (mut end, mut longest) = (offset + 8, 0);
+    /// `None` if it runs past the end of the message. The walk cannot pause, so `admit` is asked
+    /// about the count first.
+    fn at(
+        message: &[u8],
+        offset: usize,
+        admit: impl FnOnce(u64) -> Result<usize, DecodeError>,
+    ) -> Result<Option<Self>, DecodeError> {
+        // One that cannot fit may be no count at all, but part of the other layout's.
+        let could_fit = |count: &u64| *count <= message.len() as u64 / 8;
+        let count = u64_at(message, offset).filter(could_fit).map(admit).transpose()?;
+        Ok(count.and_then(|count| Self::walk(message, offset + 8, count)))
+    }
+
+    fn walk(message: &[u8], start: usize, count: usize) -> Option<Self> {
+        let (mut end, mut longest) = (start, 0);
         for _ in 0..count {
             let length = u64_at(message, end)?;
             end = (end + 8).checked_add(length.try_into().ok()?)?;
             longest = longest.max(length);
         }
-        (end <= message.len()).then_some(Self { bytes: offset + 8..end, count, longest })
+        (end <= message.len()).then_some(Self { bytes: start..end, count, longest })
     }
 
     fn blobs<'a>(&self, message: &'a [u8]) -> Blobs<'a> {
@@ -140,10 +155,17 @@ impl List {
 }
 
 /// The keys and the values, if in this layout they end just where the message does.
-fn lists(message: &[u8], layout: Layout) -> Option<(Layout, [List; 2])> {
-    let keys = List::at(message, layout.header_bytes())?;
-    let values = List::at(message, keys.bytes.end)?;
-    (values.bytes.end == message.len()).then_some((layout, [keys, values]))
+fn lists(
+    message: &[u8],
+    layout: Layout,
+    limits: &Limits,
+) -> Result<Option<(Layout, [List; 2])>, DecodeError> {
+    let admit_keys = |count| limits.admit(Measure::RequestKeys, count);
+    let admit_values =
+        |count| if count <= VALUES_MAX { Ok(count as usize) } else { Err(WRONG_COUNT) };
+    let Some(keys) = List::at(message, layout.header_bytes(), admit_keys)? else { return Ok(None) };
+    let values = List::at(message, keys.bytes.end, admit_values)?;
+    Ok(values.filter(|it| it.bytes.end == message.len()).map(|values| (layout, [keys, values])))
 }
 
 /// Reads one connection's requests. The first of them settles the layout.
@@ -199,14 +221,14 @@ impl Decoder {
     ) -> Result<(Layout, [List; 2]), DecodeError> {
         let found = match (self.layout, self.lists.clone()) {
             (Some(layout), Some(known)) => return Ok((layout, known)),
-            (Some(layout), None) => lists(message, layout),
-            (None, _) => {
-                lists(message, Layout::Tagged).or_else(|| lists(message, Layout::Untagged))
-            }
+            (Some(layout), None) => lists(message, layout, limits)?,
+            (None, _) => match lists(message, Layout::Tagged, limits)? {
+                None => lists(message, Layout::Untagged, limits)?,
+                tagged => tagged,
+            },
         };
         let (layout, [keys, values]) =
             found.ok_or(DecodeError::Malformed("a message's fields do not add up to its size"))?;
-        limits.admit(Measure::RequestKeys, keys.count as u64)?;
         limits.admit(Measure::KeyBytes, keys.longest)?;
         limits.admit(Measure::ValueBytes, values.longest)?;
         Ok((*self.layout.insert(layout), self.lists.insert([keys, values]).clone()))
@@ -235,8 +257,6 @@ fn assemble<'a>(
         (Kind::Wait, (_, 0)) => Request::Wait { keys },
         (Kind::NumKeys, (0, 0)) => Request::NumKeys,
         (Kind::DeleteKey, (1, 0)) => Request::DeleteKey { key },
-        _ => {
-            return Err(DecodeError::Malformed("a request has the wrong number of keys or values"));
-        }
+        _ => return Err(WRONG_COUNT),
     })
 }
