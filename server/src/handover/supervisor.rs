@@ -4,6 +4,8 @@ use std::{env, fs, process};
 
 use rustix::process::{Pid, getppid};
 
+use super::VARIABLE;
+
 /// Containers' inits, which exit with their first child. `docker run --init` adds one.
 const CONTAINER_INITS: [&str; 6] =
     ["docker-init", "podman-init", "tini", "tini-static", "dumb-init", "catatonit"];
@@ -18,7 +20,9 @@ pub fn objection() -> Option<String> {
     }
     let init = fs::read_to_string("/proc/1/comm").unwrap_or_default();
     let init = init.trim_end();
-    if getppid() == Some(Pid::INIT) && CONTAINER_INITS.contains(&init) {
+    // A successor has only been adopted, by an init that outlived the process before it.
+    let is_a_successor = env::var_os(VARIABLE).is_some();
+    if !is_a_successor && getppid() == Some(Pid::INIT) && CONTAINER_INITS.contains(&init) {
         return Some(format!(
             "musterd runs under {init} as PID 1, so its container would end with it; {DRAIN_INSTEAD}"
         ));

@@ -1,12 +1,13 @@
 //! Upgrades that the server will not begin.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
 
 use super::site::{MUSTERD, ON_EPOLL, Site};
 use crate::faults::Bystander;
-use crate::harness::{Client, Musterd, Setup, json_reply, musterd, port_of, request};
+use crate::harness::{Client, Musterd, Setup, eventually, json_reply, musterd, port_of, request};
 use crate::tls::{ask, authority, connect, issue, save};
 
 on_both_drivers!(tls_connections_are_named_and_dropped_only_by_force);
@@ -87,27 +88,52 @@ fn one_upgrade_runs_at_a_time_and_jobs_are_served_while_the_new_program_starts()
     bystander.lost_nothing();
 }
 
+const CONTAINER: [&str; 6] =
+    ["unshare", "--user", "--map-root-user", "--pid", "--mount-proc", "--kill-child"];
+
+/// Returns a shell that goes by the name of a container's init.
+fn init_in(directory: &Path) -> String {
+    let init = directory.join("docker-init");
+    std::os::unix::fs::symlink("/bin/bash", &init).unwrap();
+    init.to_str().unwrap().into()
+}
+
+fn start_under(wrapper: &[&str]) -> Musterd {
+    let (plain, mut command) = (musterd(&[]), Command::new(wrapper[0]));
+    let variables = plain.get_envs().filter_map(|(name, value)| Some((name, value?)));
+    Musterd::spawn(command.args(&wrapper[1..]).arg(MUSTERD).env_clear().envs(variables))
+}
+
 #[test]
 fn it_is_refused_where_the_new_process_would_be_ended_with_the_old() {
     let directory = tempfile::tempdir().unwrap();
-    let init = directory.path().join("docker-init");
-    std::os::unix::fs::symlink("/bin/bash", &init).unwrap();
-    let container =
-        ["unshare", "--user", "--map-root-user", "--pid", "--mount-proc", "--kill-child"];
-    let under_an_init = [&container[..], &[init.to_str().unwrap(), "-c", "$0; exit"]].concat();
+    let init = init_in(directory.path());
+    let under_an_init = [&CONTAINER[..], &[&init, "-c", "$0; exit"]].concat();
     for (wrapper, saying) in [
-        (&container[..], "musterd is PID 1"),
+        (&CONTAINER[..], "musterd is PID 1"),
         (&under_an_init, "runs under docker-init"),
         (&["bash", "-c", "SYSTEMD_EXEC_PID=$$ exec $0"], "needs Type=notify"),
     ] {
-        let (plain, mut command) = (musterd(&[]), Command::new(wrapper[0]));
-        let variables = plain.get_envs().filter_map(|(name, value)| Some((name, value?)));
-        let mut server =
-            Musterd::spawn(command.args(&wrapper[1..]).arg(MUSTERD).env_clear().envs(variables));
+        let mut server = start_under(wrapper);
         let bystander = Bystander::join(server.address());
         let (status, reply) =
             server.admin().api(None).call("POST", "/v1/upgrade", json!({"force": true}));
         assert!(status == 409 && reply.to_string().contains(saying), "{reply}");
         bystander.lost_nothing();
     }
+}
+
+#[test]
+fn a_successor_that_an_init_has_adopted_is_not_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let (init, exited) = (init_in(directory.path()), directory.path().join("exited"));
+    let in_a_shell = format!("($0; touch {exited:?}; sleep 600); exit");
+    let mut server = start_under(&[&CONTAINER[..], &[&init, "-c", &in_a_shell]].concat());
+    let (bystander, operator) = (Bystander::join(server.address()), server.admin().api(None));
+    for _ in 0..2 {
+        let (status, reply) = operator.call("POST", "/v1/upgrade", json!({}));
+        assert_eq!(status, 200, "{reply}");
+        eventually("the first process's exit", true, || exited.exists());
+    }
+    bystander.lost_nothing();
 }
