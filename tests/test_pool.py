@@ -236,12 +236,23 @@ def test_a_torchrun_launch_runs_through_an_outage_of_etcd(pool, etcd, python_pac
     assert "lost" not in end_reasons(servers[0]).values()
 
 
-def test_servers_put_back_what_etcd_has_lost(pool, etcd):
-    servers = pool()
-    for number, server in enumerate(servers):
-        server.api.create(f"job-{number}")
+def test_jobs_and_holds_go_on_until_the_servers_put_back_what_etcd_has_lost(pool, etcd, stack):
+    to_etcd = stack.enter_context(Link(etcd.port))
+    late, *others = servers = pool(first=[f"--etcd=http://{to_etcd.endpoint}"])
+    hold = {"id": "launcher", "ttl_seconds": 600}
+    jobs = [server.api.create(f"job-{n}", hold=hold) for n, server in enumerate(servers)]
+    [job] = [job for job in jobs if job["host"] == late.host]
     before = etcd.records("jobs")
+
+    to_etcd.is_cut = True
     etcd.wipe()
+    eventually(lambda: len(etcd.records("jobs")) == 2, "the other servers to come back")
+    for server in others:
+        assert renew(server, job)[0] == 200
+        assert server.api.create(job["name"])["id"] == job["id"]
+        assert job["name"] in server.api.leased()
+
+    to_etcd.is_cut = False
     eventually(lambda: etcd.records("jobs") == before, "the claims to be made again")
 
 

@@ -72,12 +72,16 @@ impl Member {
         let lease = self.pulse.grant(self.lease_seconds).await?;
         let (server, alive) = (self.keys.server(&self.me.id), self.keys.alive(&self.me.id));
         let steps = [
+            Step::Get(&server),
             Step::put(&server, &self.me, 0),
             Step::put(&alive, &presence, lease),
             Step::List(&self.keys.servers),
             Step::List(&self.keys.alive),
         ];
-        let [_, _, servers, alive] = self.pulse.apply(steps).await?;
+        let [before, _, _, servers, alive] = self.pulse.apply(steps).await?;
+        if before.entries.is_empty() {
+            self.note_forgotten();
+        }
         *announced = Some((presence, lease));
         self.lease.store(lease, Relaxed);
         self.ledger.doubt();
@@ -129,8 +133,10 @@ impl Member {
     }
 
     pub(super) fn others_last_known(&self) -> Vec<Peer> {
+        let mut others = self.unlisted();
         let roster = self.roster.lock();
-        roster.iter().map(|it| &it.peer).filter(|it| it.id != self.me.id).cloned().collect()
+        others.extend(roster.iter().map(|it| &it.peer).filter(|it| it.id != self.me.id).cloned());
+        others
     }
 
     /// Until then it could answer for its own jobs alone.
@@ -162,6 +168,9 @@ impl Member {
             Some(Listed { peer, revision: entry.revision, presence })
         });
         let roster: Vec<_> = listed.collect();
+        if roster.iter().all(|it| it.peer.id != self.me.id) {
+            self.note_forgotten();
+        }
         self.origins.lock().retain(|url, _| roster.iter().any(|it| it.peer.url == *url));
         self.roster.lock().clone_from(&roster);
         roster

@@ -3,6 +3,7 @@
 //! etcd knows which servers there are, and which of them has each job's name. Everything else about
 //! a job is on its server alone. All of this runs on the admin thread, and no reactor waits for it.
 
+mod amnesia;
 mod directory;
 mod etcd;
 mod http;
@@ -28,6 +29,7 @@ use crate::jobs::{JobError, Place, Registry, Summary};
 use crate::reactor;
 use crate::settings::{Settings, Url};
 use crate::snapshot;
+use amnesia::Amnesia;
 use directory::Directory;
 use etcd::Etcd;
 use http::Origin;
@@ -72,6 +74,7 @@ pub struct Member {
     trouble: Mutex<Option<Outage>>,
     /// The servers as etcd last listed them. It is empty until etcd has been reached.
     roster: Mutex<Vec<Listed>>,
+    amnesia: Mutex<Option<Amnesia>>,
     is_cut_off: AtomicBool,
     /// The present lease, or 0.
     lease: AtomicU64,
@@ -112,6 +115,7 @@ impl Member {
             lease_seconds: settings.pool.lost_after.as_secs_f64().ceil() as u64,
             trouble: Mutex::new(None),
             roster: Mutex::new(roster),
+            amnesia: Mutex::new(None),
             is_cut_off: AtomicBool::new(false),
             lease: AtomicU64::new(0),
             announced: Default::default(),

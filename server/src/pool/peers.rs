@@ -67,7 +67,8 @@ impl Member {
     }
 
     pub fn pong(&self) -> Pong {
-        Pong { servers: self.roster.lock().iter().map(|it| it.peer.id.clone()).collect() }
+        let others = self.others_last_known().into_iter().map(|it| it.id);
+        Pong { servers: others.chain([self.me.id.clone()]).collect() }
     }
 
     /// Those that answer, and whether each counts this server as one of the pool.

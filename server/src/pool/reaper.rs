@@ -32,6 +32,7 @@ impl Member {
             if let Err(error) = self.reap().await {
                 tracing::warn!(%error, "cannot strike a dead server off the pool for now");
             }
+            self.await_unlisted().await;
         }
     }
 

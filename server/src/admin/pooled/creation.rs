@@ -72,6 +72,12 @@ impl Errand<'_> {
             {
                 return Ok((reply, claim.server.clone()));
             }
+            if prospect.claim.is_none()
+                && self.member.claims_may_be_missing()
+                && let Some(joined) = self.join_anywhere(order).await?
+            {
+                return Ok(joined);
+            }
             order.check_quota(prospect.other_jobs + 1)?;
             let weight = jobs::weight(order.request.options.ranks, 0);
             let Some(choice) = self.member.choose(&prospect, &order.place, weight, &passed) else {
@@ -102,12 +108,14 @@ impl Errand<'_> {
         order: &Order,
         outage: &Outage,
     ) -> Result<(Reply, Peer), Reply> {
-        if let Some(server) = self.find_live(&order.place.0).await
-            && let Some(reply) = self.ask(&server, order, None).await?
-        {
-            return Ok((reply, server));
-        }
-        Err(unavailable(format!("no job can be created while {outage}")))
+        let joined = self.join_anywhere(order).await?;
+        joined.ok_or_else(|| unavailable(format!("no job can be created while {outage}")))
+    }
+
+    /// Asks every server, in place of etcd.
+    async fn join_anywhere(&self, order: &Order) -> Result<Option<(Reply, Peer)>, Reply> {
+        let Some(server) = self.find_live(&order.place.0).await else { return Ok(None) };
+        Ok(self.ask(&server, order, None).await?.map(|reply| (reply, server)))
     }
 
     /// Joins the job on `server` or, given the revision of its record, creates it there. `None`

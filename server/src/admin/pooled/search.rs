@@ -67,13 +67,13 @@ impl Errand<'_> {
         let chosen = self.choose(found, name)?;
         let is_sure =
             chosen.as_ref().is_some_and(|(it, _)| id.is_some() || self.is_surely_meant(it));
+        let silence_matters =
+            outage.is_some() || self.sees_others() || self.member.claims_may_be_missing();
         match (chosen, silence, outage) {
             (None, _, Some(outage)) => {
                 Err(unavailable(format!("the job cannot be found while {outage}")))
             }
-            (_, Some(silence), outage) if !is_sure && (outage.is_some() || self.sees_others()) => {
-                Err(silence)
-            }
+            (_, Some(silence), _) if !is_sure && silence_matters => Err(silence),
             (Some((_, Whereabouts::On(server))), ..) => self.answer_at(&server).await,
             (Some((attempt, Whereabouts::LostWith(server))), ..) => {
                 Ok(self.report_lost(&attempt, &server))
