@@ -12,6 +12,7 @@ from typing import NamedTuple
 from harness.churn import run_job
 from harness.musterd import DRIVERS, PLACEMENTS, Musterd
 from harness.processes import PATIENCE_SECONDS
+from harness.pytorch_wire import Connection, Op, request
 
 FLAGS = [*PLACEMENTS["spread"], "--job-idle", "1s", "--port-rest", "2s"]
 # The server remembers 256 ended jobs, so it is meant to grow until then.
@@ -72,7 +73,18 @@ def cpu_seconds(server):
     return time.process_time() + (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def fill_buffer_rings(server):
+    """io_uring's buffers become resident page by page, which would otherwise look like a leak."""
+    flood = request(Op.SET, b"k", bytes(32 << 10)).encode() * 1024
+    with contextlib.ExitStack() as closing:
+        for _reactor in range(2):
+            rank = closing.enter_context(contextlib.closing(Connection(server.connect())))
+            rank.socket.sendall(flood)
+            rank.call(request(Op.DELETE_KEY, b"k"))
+
+
 def soak(server, seconds, cores):
+    fill_buffer_rings(server)
     start, samples = time.monotonic(), []
     for jobs in itertools.count(1):
         run_job(server, jobs)

@@ -7,6 +7,7 @@ from harness.musterd import Musterd
 
 def test_every_story_plays_and_leaves_nothing(io):
     with Musterd(*soak.FLAGS, io=io) as server:
+        soak.fill_buffer_rings(server)
         for number in range(3 * len(STORIES)):
             run_job(server, number)
         assert soak.sample_at_rest(server, 0).descriptors > 0
