@@ -12,6 +12,7 @@ mod incidents;
 mod job;
 mod lease;
 mod nodes;
+mod opening;
 mod pooled;
 mod ports;
 mod refusal;

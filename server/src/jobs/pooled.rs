@@ -1,7 +1,7 @@
 //! What a pool of servers needs to know of one server's jobs.
 
 use super::lease::{EndReason, Kind};
-use super::registry::JOB_WEIGHT;
+use super::opening::JOB_WEIGHT;
 use super::roll::Place;
 use super::{Host, Registry, Summary, Target};
 use crate::store::Resource;

@@ -1,10 +1,10 @@
-//! Every job on the server: creating, joining, holding and ending them.
+//! Every job on the server: finding, joining, holding and ending them. `opening` makes new ones.
 //!
 //! One lock covers it all, and no reactor ever takes it. What is slow about ending a job is done
 //! after the lock is released.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,19 +13,14 @@ use std::time::{Instant, SystemTime};
 use parking_lot::Mutex;
 
 use super::history::{Ended, Findings, History};
-use super::holds::Holds;
-use super::lease::{EndReason, Kind, Lease, Summary, Timestamp};
+use super::lease::{EndReason, Kind, Lease, Summary};
+use super::opening::settle_tls;
 use super::ports::Ports;
 use super::request::{HoldRequest, JobRequest, check_name};
 use super::roll::{Place, Roll, Target};
-use super::{Caller, Charter, Diagnosis, Job, JobError, JobId, Tenant, Tenants};
-use crate::settings::{JobOptions, Settings};
-use crate::store::{Account, Charge, OverQuota, Resource, Scope};
-
-/// What an empty job takes: its shards, its incidents and its place in the tables.
-const JOB_BYTES: usize = 8 << 10;
-/// In choosing a home, a job weighs as much as this many connections: its ranks are on their way.
-pub(super) const JOB_WEIGHT: usize = 16;
+use super::{Caller, Diagnosis, Job, JobError, JobId, Tenant, Tenants};
+use crate::settings::Settings;
+use crate::store::{Account, Resource};
 
 /// What the registry needs of the world outside.
 pub trait Host {
@@ -57,7 +52,7 @@ pub struct Registry<H> {
 /// The registry while it is locked, and the jobs that have been struck off meanwhile.
 pub(super) struct Sitting<'a> {
     pub roll: &'a mut Roll,
-    now: Instant,
+    pub now: Instant,
     ended: Vec<(Arc<Job>, Arc<Ended>)>,
 }
 
@@ -80,25 +75,6 @@ impl<H: Host> Registry<H> {
     /// The settings that the server started with.
     pub fn settings(&self) -> &Settings {
         &self.settings
-    }
-
-    pub fn add_standing(
-        &self,
-        options: &JobOptions,
-        bound: (H::Listener, SocketAddr),
-    ) -> Result<Summary, JobError> {
-        let tenant = self.tenants.default_tenant();
-        let options = settle_tls(options, &tenant)?;
-        let account = tenant.account.child(Scope::Job);
-        let terms = Terms {
-            kind: Kind::Standing,
-            options,
-            holds: Holds::new(&account)?,
-            account,
-            charges: Vec::new(),
-        };
-        let name = bound.1.to_string();
-        self.sit(|sitting| Ok(self.open(sitting, &name, tenant, terms, bound).summary()))
     }
 
     /// Returns the job, and whether it is new.
@@ -240,22 +216,6 @@ impl<H: Host> Registry<H> {
         self.free_drained();
     }
 
-    /// A standing job that failed starts again as a new job, so that none of its state survives.
-    fn reopen_fallen(&self) {
-        let fallen = std::mem::take(&mut self.roll.lock().fallen);
-        for charter in fallen {
-            let (job, address) = (&charter.name, charter.address);
-            let bound = self.host.bind(address).map_err(|it| JobError::Unavailable(it.to_string()));
-            match bound.and_then(|bound| self.add_standing(&charter.options, bound)) {
-                Ok(_) => tracing::info!(target: "lifecycle", job, %address, "listening again"),
-                Err(error) => {
-                    tracing::error!(job, %error, "cannot reopen a standing job for now");
-                    self.roll.lock().fallen.push(charter);
-                }
-            }
-        }
-    }
-
     /// Runs `business` with the registry locked, and then winds up the jobs that it ended.
     pub(super) fn sit<T>(&self, business: impl FnOnce(&mut Sitting<'_>) -> T) -> T {
         let mut roll = self.roll.lock();
@@ -321,69 +281,6 @@ impl<H: Host> Registry<H> {
         Ok(())
     }
 
-    fn lease(
-        &self,
-        sitting: &mut Sitting<'_>,
-        name: &str,
-        tenant: Arc<Tenant>,
-        request: &JobRequest,
-    ) -> Result<Summary, JobError> {
-        self.check_drain(sitting.roll, &tenant, request)?;
-        // From the history, since a relaunch may get its lease only on a later try.
-        let is_recent = |at: Timestamp| self.host.wall_clock() < at.0 + self.settings.job_idle;
-        let replaced = sitting.roll.history.replaced(&tenant.name, name);
-        let options = match replaced.filter(|old| old.ended_at.is_some_and(is_recent)) {
-            Some(old) => settle_tls(&request.options_replacing(&old.options), &tenant)?,
-            None => settle_tls(&request.options, &tenant)?,
-        };
-        let account = tenant.account.child(Scope::Job);
-        let charges = charge_for_lease(&tenant, &options)?;
-        let mut holds = Holds::new(&account)?;
-        if let Some(hold) = &request.hold {
-            holds.take(hold, sitting.now)?;
-        }
-        if self.account.used(Resource::Connections) >= self.descriptors_left(sitting.roll) {
-            let message = "the server's open-file limit leaves no room for another job";
-            return Err(JobError::Unavailable(message.into()));
-        }
-
-        let first_listen = self.settings.standing.first().map(|standing| standing.listen.ip());
-        let ip = first_listen.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
-        let bind = |port| self.host.bind(SocketAddr::new(ip, port));
-        let is_shared = self.tenants.are_several();
-        let bound = sitting.roll.ports.take(&tenant.name, is_shared, sitting.now, bind)?;
-        let terms = Terms { kind: Kind::Leased, options, account, holds, charges };
-        let summary = self.open(sitting, name, tenant, terms, bound).summary();
-        let Summary { tenant, id, port, .. } = &summary;
-        tracing::info!(target: "lifecycle", job = name, tenant, id, port, "job created");
-        Ok(summary)
-    }
-
-    fn open<'s>(
-        &self,
-        sitting: &'s mut Sitting<'_>,
-        name: &str,
-        tenant: Arc<Tenant>,
-        Terms { kind, options, account, holds, charges }: Terms,
-        (listener, address): (H::Listener, SocketAddr),
-    ) -> &'s Lease {
-        let (homes, loads) = (&mut sitting.roll.homes, self.host.loads());
-        let home = (0..homes.len())
-            .min_by_key(|&it| loads[it].saturating_add(homes[it] * JOB_WEIGHT))
-            .unwrap_or(0);
-        homes[home] += 1;
-        let (id, reactors) = (fastrand::u64(..), homes.len());
-        let charter = Charter { id, name: name.into(), address, options, home, reactors };
-        let place = (name.to_owned(), tenant.name.clone());
-        let job = Arc::new(Job::new(charter, tenant, account, sitting.now));
-        let hosts_launches = kind == Kind::Standing || holds.count() > 0;
-        job.reset_between_launches(self.settings.standing_reset && hosts_launches);
-        self.host.serve(job.clone(), listener);
-        let created_at = self.host.wall_clock();
-        let lease = Lease { job, kind, holds, created_at, joined_at: None, _charges: charges };
-        sitting.roll.live.entry(place).or_insert(lease)
-    }
-
     /// Spares a caller the wait for the next sweep.
     fn end_if_due(&self, sitting: &mut Sitting<'_>, place: &Place) -> Option<Summary> {
         let reason =
@@ -414,31 +311,10 @@ impl<H: Host> Registry<H> {
     }
 }
 
-/// What has been granted to a job that is about to open.
-struct Terms {
-    kind: Kind,
-    options: JobOptions,
-    account: Arc<Account>,
-    holds: Holds,
-    charges: Vec<Charge>,
-}
-
 impl Sitting<'_> {
     fn lease(&mut self, place: &Place) -> &mut Lease {
         self.roll.live.get_mut(place).expect("found under this same lock")
     }
-}
-
-/// On the tenant and not the job, so that they return the moment that the job ends.
-pub(super) fn charge_for_lease(
-    tenant: &Tenant,
-    options: &JobOptions,
-) -> Result<Vec<Charge>, OverQuota> {
-    let bytes = JOB_BYTES + size_of_val(&options.networks[..]);
-    Ok(vec![
-        tenant.account.charge(Resource::Jobs, 1)?,
-        tenant.account.charge(Resource::Bytes, bytes)?,
-    ])
 }
 
 /// Whether `hold` belongs to a later launch than the job's, which must not see its keys.
@@ -455,14 +331,4 @@ fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
             hold.rank.unwrap_or_default()
         ))),
     }
-}
-
-/// Decides `tls` where it was left open.
-fn settle_tls(options: &JobOptions, tenant: &Tenant) -> Result<JobOptions, JobError> {
-    let has_authority = tenant.tls().for_ranks.is_some();
-    if options.tls == Some(true) && !has_authority {
-        let tenant = &tenant.name;
-        return Err(JobError::Invalid(format!("tls needs a client_ca for the tenant {tenant}")));
-    }
-    Ok(JobOptions { tls: options.tls.or(Some(has_authority)), ..options.clone() })
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::holds::Holds;
 use super::lease::{Kind, Lease};
-use super::registry::charge_for_lease;
+use super::opening::charge_for_lease;
 use super::roll::Roll;
 use super::tenants::Table;
 use super::{Host, Job, Registry, Tenant, Tenants};
