@@ -21,8 +21,8 @@ JOBS_PER_SAMPLE = 70
 SAMPLES_MIN = 9
 # glibc's arenas and caches, one for each thread, take thousands of jobs to fill, like a slow leak.
 PLAIN_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-# The noise that remains. Over 4,000 jobs it would hide a leak of 130 bytes each.
-GROWTH_BYTES_MAX = 512 << 10
+# The noise that remains. Over 13,000 jobs it would hide a leak of 60 bytes each.
+GROWTH_BYTES_MAX = 256 << 10
 AT_REST = {
     "muster_jobs": 1,
     "muster_connections": 0,
@@ -50,15 +50,18 @@ def sample_at_rest(server, jobs):
 
 
 def faults(samples):
-    """Compares the least of the first third with that of the last. Only a leak raises the floor."""
+    """Compares the least of the middle third with that of the last. Only a leak raises the floor.
+
+    The heap takes a few thousand jobs to reach its high-water mark, so the first third is left out.
+    """
     warm = [sample for sample in samples if sample.jobs >= WARM_UP_JOBS]
     if len(warm) < SAMPLES_MIN:
         return [f"{len(warm)} samples after the warm-up are too few to judge; run for longer"]
     third = len(warm) // 3
     early, late = (
-        Sample(*map(min, zip(*part, strict=True))) for part in (warm[:third], warm[-third:])
+        Sample(*map(min, zip(*part, strict=True))) for part in (warm[third:-third], warm[-third:])
     )
-    print(f"early: {early}\nlate:  {late}")
+    print(f"middle: {early}\nlast:   {late}")
     found = []
     if late.memory_bytes > early.memory_bytes + GROWTH_BYTES_MAX:
         found.append(f"memory grew by {late.memory_bytes - early.memory_bytes} bytes")
