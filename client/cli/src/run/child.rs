@@ -10,6 +10,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::{io, mem, ptr};
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::unistd;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -83,16 +84,15 @@ pub fn end_as(status: ExitStatus) -> ExitCode {
 }
 
 /// A terminal signals its whole foreground group, except that a hang-up goes to the session's
-/// leader alone.
+/// leader alone. In a container, a session or group whose leader is outside has the id 0.
 fn also_reached(child: Pid, signal: &libc::siginfo_t) -> bool {
     let to_group = match signal.si_signo {
         SIGINT | SIGQUIT => true,
-        SIGHUP => process::getsid(None) != Ok(process::getpid()),
+        SIGHUP => unistd::getsid(None) != Ok(unistd::getpid()),
         _ => false,
     };
-    to_group
-        && signal.si_code == libc::SI_KERNEL
-        && process::getpgid(Some(child)) == Ok(process::getpgrp())
+    let group_of_child = unistd::getpgid(Some(unistd::Pid::from_raw(child.as_raw_pid())));
+    to_group && signal.si_code == libc::SI_KERNEL && group_of_child == Ok(unistd::getpgrp())
 }
 
 fn pass_on(child: Pid, signal: c_int) {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 
 use musterd::Server;
 use rustix::process::{Signal, WaitOptions, waitpid};
@@ -18,23 +19,28 @@ const REPORTER: &str = r#"
     while [ $((naps += 1)) -lt 3000 ]; do sleep 0.02; done
     echo outlived"#;
 
+const NEW_SESSION: [&str; 2] = ["setsid", "--ctty"];
+const CONTAINER: [&str; 5] = ["unshare", "--user", "--map-root-user", "--pid", "--kill-child"];
+
 /// `env` undoes what the test's own starter may have ignored, as a shell's `&` does.
-fn reporter(server: &Server, wrapper: &[&str]) -> std::process::Command {
+fn launcher(server: &Server, wrapper: &[&str], script: &str) -> Command {
     let mut command = isolated("env", server.admin_address());
-    command
-        .arg("--default-signal")
-        .args(wrapper)
-        .args([MUSTER, "run", "--job=j", "sh", "-c", REPORTER]);
+    command.arg("--default-signal").args(wrapper);
+    command.args([MUSTER, "run", "--job=j", "sh", "-c", script]);
     command
 }
 
-/// The launcher leads a session on a new terminal, whose keyboard is returned.
-fn on_a_terminal(server: &Server) -> (Running, File) {
+fn reporter(server: &Server, wrapper: &[&str]) -> Command {
+    launcher(server, wrapper, REPORTER)
+}
+
+/// Gives the command a new terminal, whose keyboard is returned.
+fn on_a_terminal(mut command: Command) -> (Running, File) {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let keyboard = pty::openpt(flags).unwrap();
     pty::unlockpt(&keyboard).unwrap();
     let terminal = pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap();
-    (Running::start(reporter(server, &["setsid", "--ctty"]).stdin(terminal)), keyboard.into())
+    (Running::start(command.stdin(terminal)), keyboard.into())
 }
 
 #[test]
@@ -78,7 +84,7 @@ fn the_command_does_not_outlive_a_killed_launcher() {
 #[test]
 fn ctrl_c_arrives_once() {
     let server = serve();
-    let (mut running, mut keyboard) = on_a_terminal(&server);
+    let (mut running, mut keyboard) = on_a_terminal(reporter(&server, &NEW_SESSION));
     // Held back until the command has had its own, so that a second could not merge with it.
     running.signal(Signal::STOP);
     waitpid(Some(running.pid()), WaitOptions::UNTRACED).unwrap();
@@ -94,9 +100,25 @@ fn ctrl_c_arrives_once() {
 #[test]
 fn a_hang_up_that_only_the_launcher_hears_is_passed_on() {
     let server = serve();
-    let (mut running, keyboard) = on_a_terminal(&server);
+    let (mut running, keyboard) = on_a_terminal(reporter(&server, &NEW_SESSION));
     drop(keyboard);
     assert_eq!(running.line(), "HUP");
+}
+
+#[test]
+fn signals_are_passed_on_in_a_container_whose_session_and_group_are_led_from_outside() {
+    // Each signal sets off the next, so the status shows that the launcher came through them all.
+    let chain = r#"
+        trap 'kill -HUP $PPID' INT
+        trap 'exit 42' HUP
+        echo ready
+        while [ $((naps += 1)) -lt 3000 ]; do sleep 0.02; done"#;
+    let server = serve();
+    let wrapper = [&NEW_SESSION[..], &CONTAINER].concat();
+    let (mut running, mut keyboard) = on_a_terminal(launcher(&server, &wrapper, chain));
+    keyboard.write_all(b"\x03").unwrap();
+    let (status, stderr) = running.finish();
+    assert_eq!(status.code(), Some(42), "{stderr}");
 }
 
 #[test]

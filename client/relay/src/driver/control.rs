@@ -8,6 +8,8 @@ use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
 use super::host_name;
 
 /// It is in the socket's name, so builds that differ in it run a relay each.
@@ -50,9 +52,12 @@ pub fn address(job_id: &str) -> io::Result<SocketAddr> {
 
 /// The process at the other end, if it is our user's. Anyone can bind or dial an abstract name.
 pub fn peer(socket: impl AsFd) -> io::Result<u32> {
-    let peer = rustix::net::sockopt::socket_peercred(socket)?;
-    if peer.uid != rustix::process::geteuid() {
-        return Err(io::Error::other(format!("user {} has taken its socket", peer.uid.as_raw())));
+    let peer = getsockopt(&socket, PeerCredentials)?;
+    if peer.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other(format!("user {} has taken its socket", peer.uid())));
     }
-    Ok(peer.pid.as_raw_pid().cast_unsigned())
+    match peer.pid() {
+        0 => Err(io::Error::other("a process outside this container has taken its socket")),
+        pid => Ok(pid.cast_unsigned()),
+    }
 }
