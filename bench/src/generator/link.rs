@@ -4,7 +4,7 @@
 //! ranks share. The driver is for waiting, so all that a link owns is one small buffer.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -79,6 +79,19 @@ pub fn dial<L: Link>(server: SocketAddr, source: Option<IpAddr>) -> Result<L> {
 pub struct Uring {
     stream: tokio_uring::net::TcpStream,
     inbox: Vec<u8>,
+    /// What would make the operation in flight complete. It stays set if the future is dropped.
+    in_flight: Option<Shutdown>,
+}
+
+impl Drop for Uring {
+    /// As its runtime ends, tokio-uring frees the buffers of abandoned operations and only then
+    /// cancels them, so a late reply would be written over the heap.
+    fn drop(&mut self) {
+        if let Some(how) = self.in_flight {
+            // This fails only if the connection has ended, which completes the operation too.
+            self.stream.shutdown(how).ok();
+        }
+    }
 }
 
 impl AsFd for Uring {
@@ -92,16 +105,21 @@ impl Link for Uring {
         // On a non-blocking socket, older kernels fail an operation rather than wait.
         stream.set_nonblocking(false)?;
         let stream = tokio_uring::net::TcpStream::from_std(stream);
-        Ok(Self { stream, inbox: Vec::with_capacity(INBOX_BYTES) })
+        Ok(Self { stream, inbox: Vec::with_capacity(INBOX_BYTES), in_flight: None })
     }
 
     async fn send_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.write(bytes[..bytes.len().min(PIECE_BYTES)].to_vec()).submit().await.0
+        let piece = bytes[..bytes.len().min(PIECE_BYTES)].to_vec();
+        self.in_flight = Some(Shutdown::Both);
+        let (sent, _) = self.stream.write(piece).submit().await;
+        self.in_flight = None;
+        sent
     }
 
     async fn receive_some(&mut self) -> io::Result<&[u8]> {
+        self.in_flight = Some(Shutdown::Read);
         let (received, inbox) = self.stream.read(std::mem::take(&mut self.inbox)).await;
-        self.inbox = inbox;
+        (self.inbox, self.in_flight) = (inbox, None);
         Ok(&self.inbox[..received?])
     }
 }
@@ -129,5 +147,48 @@ impl Link for Epoll {
     async fn receive_some(&mut self) -> io::Result<&[u8]> {
         let received = self.stream.read(&mut self.inbox).await?;
         Ok(&self.inbox[..received])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use tokio::time::{sleep, timeout};
+
+    use super::*;
+    use crate::generator::worker::uring_runtime;
+
+    /// An operation in flight holds the socket open, so the reset shows that none is left.
+    fn assert_a_drop_ends(operation: impl AsyncFnOnce(&mut Uring)) {
+        if !musterd::testing::io_uring_works() {
+            return;
+        }
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        uring_runtime(1).unwrap().block_on(async {
+            let mut link: Uring = dial(listener.local_addr().unwrap(), None).unwrap();
+            let (peer, _) = listener.accept().unwrap();
+            timeout(Duration::from_millis(50), operation(&mut link)).await.unwrap_err();
+            drop(link);
+            let reset = async {
+                while peer.take_error().unwrap().is_none() {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            };
+            timeout(Duration::from_secs(30), reset).await.expect("the socket is still open");
+        });
+    }
+
+    #[test]
+    fn an_abandoned_receive_ends_with_its_link() {
+        assert_a_drop_ends(async |link| drop(link.receive_some().await));
+    }
+
+    #[test]
+    fn an_abandoned_send_ends_with_its_link() {
+        assert_a_drop_ends(async |link| {
+            while link.send_now(&[0; 1 << 16]).unwrap() > 0 {}
+            while link.send_some(&[0; PIECE_BYTES]).await.is_ok() {}
+        });
     }
 }

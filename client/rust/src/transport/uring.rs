@@ -80,7 +80,8 @@ impl Transport for Uring {
 }
 
 impl Drop for Uring {
-    /// An operation in flight holds the socket open, so it is made to complete.
+    /// An operation in flight is made to complete. It holds the socket open, and as its runtime
+    /// ends, tokio-uring would free the buffer before it cancels the operation.
     fn drop(&mut self) {
         let how = match (&self.sending, &self.receiving) {
             (Some(_), _) => Shutdown::Both,
