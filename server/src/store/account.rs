@@ -58,7 +58,7 @@ impl fmt::Display for OverQuota {
             (_, Resource::Connections) => "connections_max",
             (_, Resource::Keys) => "keys_max",
             (_, Resource::Bytes) => "bytes_max",
-            (_, Resource::Waits) => "waits_max",
+            (_, Resource::Waits) => return write!(f, "there are {limit} waits already"),
         };
         write!(f, "the tenant's quota is used up ({setting} = {limit})")
     }

@@ -73,7 +73,7 @@ impl Saver {
 
     pub fn wait(&mut self, wait: &Wait) -> saved::Wait {
         let Wait { waiter, keys, arrival_version, parked_at, bytes: _, _counted } = wait;
-        let Waiter { claim: _, address: _, since } = &**waiter;
+        let Waiter { claim: _, address: _, since, may_need_other_keys: _ } = &**waiter;
         let number = self.waits.len();
         self.waits.insert(Arc::as_ptr(waiter).addr(), number);
         saved::Wait {

@@ -41,6 +41,9 @@ pub use waiter::{Address, Satisfied, Wakes};
 const SHARDS_MIN: usize = 32;
 /// An entry's slot in a half-full table, its key's header, and its box of waiters or items.
 const ENTRY_BYTES: usize = 256;
+/// A shard's table may keep this many slots unpaid for, so that a key that comes and goes does not
+/// resize it.
+const SLOTS_KEPT: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
@@ -120,6 +123,16 @@ impl Store {
         drop(slot);
         if self.map.remove_if(key, |_, entry| entry.is_vacant()).is_some() {
             self.account.give_back(Resource::Bytes, ENTRY_BYTES + key.len());
+            self.shrink_shard_of(key);
+        }
+    }
+
+    /// Only entries are charged, so a table that kept its size would be memory beyond any quota.
+    fn shrink_shard_of(&self, key: &[u8]) {
+        let mut table = self.map.shards()[self.map.determine_map(key)].write();
+        let (entries, slots) = (table.len(), table.buckets());
+        if slots > SLOTS_KEPT.max(4 * entries) {
+            table.shrink_to(entries + entries / 2, |(key, _)| self.map.hasher().hash_one(key));
         }
     }
 }

@@ -104,6 +104,42 @@ fn each_item_frees_the_oldest_waiter_that_is_still_there() {
 }
 
 #[test]
+fn an_item_passes_over_a_waiter_that_still_lacks_another_key() {
+    let mut world = World::new();
+    let _waits = [world.wait(1, &["q", "other"]), world.wait(2, &["q"]), world.wait(3, &["q"])];
+    world.push("q");
+    assert_eq!(world.woken(), [2]);
+    world.set("other", "");
+    assert_eq!(world.woken(), [1]);
+}
+
+#[test]
+fn an_item_that_comes_during_a_consumers_filing_frees_nobody_else() {
+    let mut world = World::new();
+    let mut filing = Filing::new(address(1), Instant::now(), 1);
+    world.store.file(&mut filing, b"q").unwrap();
+    let _next = world.wait(2, &["q"]);
+    world.push("q");
+    assert!(filing.finish().is_none());
+    assert_eq!(world.woken(), [0; 0]);
+}
+
+#[test]
+fn tables_shrink_as_their_keys_go_and_keep_the_rest() {
+    let mut world = World::new();
+    let keys = Vec::from_iter((0..20_000).map(|key| key.to_string()));
+    keys.iter().for_each(|key| world.set(key, key));
+    let (kept, deleted) = keys.split_at(100);
+    deleted.iter().for_each(|key| assert!(world.store.delete(key.as_bytes())));
+    let wait = world.wait(1, &Vec::from_iter(deleted.iter().map(String::as_str)));
+    world.withdraw(wait.unwrap().abandon());
+
+    let slots: usize = world.store.map.shards().iter().map(|it| it.read().buckets()).sum();
+    assert!(slots <= 4 * kept.len() + SLOTS_KEPT * SHARDS_MIN, "{slots}");
+    assert!(kept.iter().all(|key| world.get(key).as_ref() == Some(key)));
+}
+
+#[test]
 fn a_queue_with_items_counts_as_present_among_missing_keys() {
     let mut world = World::new();
     world.push("q");

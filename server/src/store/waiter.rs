@@ -23,6 +23,7 @@ pub(super) struct Waiter {
     pub claim: Claim,
     pub address: Address,
     pub since: Instant,
+    pub may_need_other_keys: bool,
 }
 
 impl Waiter {
@@ -56,9 +57,19 @@ impl WaitList {
         Satisfied(std::mem::take(self).waiters)
     }
 
-    /// Ticks the oldest waiter that is still there.
+    /// Ticks waiters, oldest first, until one goes free.
     pub fn tick_oldest(&mut self, wakes: &mut Wakes) {
-        while self.waiters.pop_front().is_some_and(|waiter| waiter.tick(wakes) == Tick::Lost) {}
+        while let Some(waiter) = self.waiters.pop_front() {
+            match waiter.tick(wakes) {
+                Tick::Released => break,
+                // It is still being filed, and its filer will find it free.
+                Tick::Counted if !waiter.may_need_other_keys => break,
+                Tick::Counted | Tick::Lost => {}
+            }
+        }
+        if self.waiters.len() * 4 <= self.waiters.capacity() {
+            self.waiters.shrink_to(self.waiters.len() * 2);
+        }
         // Those who have left may be all that remains, and they would keep the key's entry alive.
         self.sweep_if_due();
     }
