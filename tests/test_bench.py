@@ -8,11 +8,12 @@ from harness.networks import Network
 from harness.processes import binary, run
 
 
-def test_a_boot_storm_of_16384_ranks_completes(io):
-    report = json.loads(run(binary("bench"), "--ranks", 16384, "--io", io, "--json"))
+def test_a_boot_storm_of_16384_ranks_completes_three_times_back_to_back(io):
+    report = json.loads(run(binary("bench"), "--ranks", 16384, "--runs", 3, "--io", io, "--json"))
     [result] = report["results"]
     assert (result["scenario"], result["ranks"]) == ("boot", 16384)
-    assert result["runs"][0]["server_io"] == report["setup"]["generator_io"] == io
+    assert [it["server_io"] for it in result["runs"]] == [io] * 3
+    assert report["setup"]["generator_io"] == io
 
 
 def test_every_scenario_passes_on_the_stock_server(stock):

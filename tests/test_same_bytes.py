@@ -41,6 +41,21 @@ def test_a_random_script_gets_the_same_bytes_through_two_relays(seed, stock):
         assert_same_replies(script, stock, subject, after_close=await_both_links)
 
 
+def test_an_item_passes_over_a_waiter_that_still_lacks_another_key(stock):
+    with Musterd(io="epoll") as ours:
+        for server in (stock, ours):
+            lacking, consumer, producer = ranks = [Connection(server.connect()) for _ in range(3)]
+            for rank, keys in ((lacking, [b"/queue", b"/other"]), (consumer, [b"/queue"])):
+                rank.socket.sendall(request(Op.WAIT, keys).encode())
+                rank.call(request(Op.GETNUMKEYS))
+            producer.call(request(Op.QUEUE_PUSH, b"/queue", b"item"))
+            assert consumer.read(1) == b"\0"
+            producer.call(request(Op.SET, b"/other", b""))
+            assert lacking.read(1) == b"\0"
+            for rank in ranks:
+                rank.close()
+
+
 def test_a_script_has_every_request_and_splits_and_releases():
     sends = [step for step in random_script(0, STEPS) if isinstance(step, Send)]
     # Every connection opens with VALIDATE.

@@ -69,6 +69,9 @@ fn a_wedged_reactor_fails_the_health_check_and_the_watchdog_and_gets_no_work(set
     eventually("the message", "STATUS=reactor 1 does not answer\n".into(), || systemd.next());
     assert_eq!(admin.get("/healthz"), (503, "reactor 1 does not answer\n".into()));
     assert_eq!(admin.metric("muster_reactor_up{reactor=\"1\"}"), 0);
+    // A diagnosis takes nothing of a reactor's time, so it is made even now.
+    let (status, why) = admin.get("/v1/jobs/bystander/why");
+    assert!(status == 200 && why.contains(r#""key":"end""#), "{why}");
     for name in ["a", "b", "c"] {
         let _ranks = [admin.lease(name, json!({})); 6].map(Client::join);
         bystander.works();
