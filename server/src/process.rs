@@ -76,7 +76,7 @@ fn serve(
     // Not fatal, since after a hand-over there is no other process to serve the jobs.
     let _watchdog = systemd::Watchdog::start(move || health.check())
         .inspect_err(|error| tracing::error!(%error, "cannot feed the watchdog"));
-    let mut last_signal = None;
+    let (mut last_signal, mut has_tokens) = (None, server.settings().has_tokens());
     for signal in &mut signals {
         if signal != SIGHUP {
             tracing::info!(target: "lifecycle", signal, "stopping");
@@ -90,7 +90,7 @@ fn serve(
             break;
         }
         systemd::reloading();
-        let outcome = reload(invocation, &server);
+        let outcome = reload(invocation, &server, &mut has_tokens);
         if let Err(error) = &outcome {
             tracing::error!(target: "lifecycle", %error, "reload failed; the old settings stay in force");
         }
@@ -108,9 +108,14 @@ fn serve(
     Ok(())
 }
 
-fn reload(invocation: &Invocation, server: &Server) -> Result<(), Box<dyn Error>> {
-    let settings = invocation.reload(server.settings())?;
+fn reload(
+    invocation: &Invocation,
+    server: &Server,
+    has_tokens: &mut bool,
+) -> Result<(), Box<dyn Error>> {
+    let settings = invocation.reload(server.settings(), *has_tokens)?;
     server.reload(&settings)?;
+    *has_tokens = settings.has_tokens();
     tracing::info!(target: "lifecycle", tenants = settings.tenants.len(), "reloaded");
     let ignored = server.settings().restart_needed_for(&settings).join(", ");
     if !ignored.is_empty() {

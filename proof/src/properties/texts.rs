@@ -14,9 +14,10 @@ use crate::cli::flags::Flags;
 use crate::variables::Variables;
 
 /// Settings of every kind that names no file, and an example of each.
-pub(super) const SETTINGS: [(&str, &str); 10] = [
+pub(super) const SETTINGS: [(&str, &str); 11] = [
     ("admin", "[::1]:29501"),
     ("advertise", "muster.example"),
+    ("job_address", "[::]"),
     ("job_ports", "20000-27999"),
     ("reactors", "4"),
     ("io", "epoll"),

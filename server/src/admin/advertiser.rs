@@ -8,18 +8,19 @@ use crate::settings::{Settings, Url};
 pub struct Advertiser {
     chosen: Option<String>,
     /// The address that leased jobs are bound to.
-    leases_on: Option<IpAddr>,
+    leases_on: IpAddr,
     /// This host's name, if jobs are on a wildcard and the name resolves.
     host_name: Option<String>,
 }
 
 impl Advertiser {
     pub fn new(settings: &Settings) -> Self {
-        let on_wildcard = settings.standing.iter().any(|job| job.listen.ip().is_unspecified());
+        let leases_on = settings.leases_on();
+        let mut bound = settings.standing.iter().map(|job| job.listen.ip()).chain([leases_on]);
+        let on_wildcard = bound.any(|ip| ip.is_unspecified());
         let host_name = (on_wildcard && settings.advertise.is_none())
             .then(host_name)
             .filter(|name| (name.as_str(), 0).to_socket_addrs().is_ok());
-        let leases_on = settings.standing.first().map(|job| job.listen.ip());
         Self { chosen: settings.advertise.clone(), leases_on, host_name }
     }
 
@@ -32,9 +33,7 @@ impl Advertiser {
     fn host(&self, bound: IpAddr, local: IpAddr) -> String {
         let local = local.to_canonical();
         match &self.chosen {
-            Some(chosen) if bound.is_unspecified() || Some(bound) == self.leases_on => {
-                chosen.clone()
-            }
+            Some(chosen) if bound.is_unspecified() || bound == self.leases_on => chosen.clone(),
             _ if !bound.is_unspecified() => bound.to_string(),
             _ if !local.is_loopback() && (local.is_ipv4() || bound.is_ipv6()) => local.to_string(),
             // The asker is on this host, but may be asking for ranks on others.
@@ -75,7 +74,7 @@ mod tests {
         let host = |chosen: Option<&str>, bound: &str, local: &str| {
             let advertiser = Advertiser {
                 chosen: chosen.map(Into::into),
-                leases_on: "10.0.0.1".parse().ok(),
+                leases_on: "10.0.0.1".parse().unwrap(),
                 host_name: Some("node7".into()),
             };
             advertiser.host(bound.parse().unwrap(), local.parse().unwrap())

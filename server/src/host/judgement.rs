@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 
 use rustix::io::Errno;
 
@@ -12,7 +13,7 @@ use crate::settings::{IoChoice, Settings};
 
 pub(super) fn judge(settings: &Settings, facts: &Facts, io_uring: &io::Result<()>) -> Report {
     let ranks = settings.expect_ranks.into();
-    let findings = vec![
+    let mut findings = vec![
         // Every rank dials at the same instant, and each queue may have to hold them all.
         queue("net.core.somaxconn", facts.somaxconn, ranks),
         queue("net.ipv4.tcp_max_syn_backlog", facts.syn_backlog, ranks),
@@ -20,6 +21,7 @@ pub(super) fn judge(settings: &Settings, facts: &Facts, io_uring: &io::Result<()
         ring(settings.io, facts, io_uring),
         ephemeral_overlap(settings, facts),
     ];
+    findings.extend(leases_out_of_reach(settings));
     Report { ranks: settings.expect_ranks, findings }
 }
 
@@ -92,6 +94,26 @@ fn ring_refusal(error: &io::Error, facts: &Facts) -> (String, &'static str) {
         ),
         _ => (error.to_string(), "run with --io epoll"),
     }
+}
+
+/// Other hosts could then create jobs, and would be sent to their own loopback.
+fn leases_out_of_reach(settings: &Settings) -> Option<Finding> {
+    let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+    let leases_on = settings.leases_on();
+    // Someone who asked for loopback by name may have a proxy in front of it.
+    let is_an_oversight = settings.job_address.is_none() && is_loopback(leases_on);
+    let is_for_others = !is_loopback(settings.admin.ip())
+        || settings
+            .advertise
+            .as_deref()
+            .is_some_and(|host| host != "localhost" && !host.parse().is_ok_and(is_loopback));
+    (is_an_oversight && is_for_others).then(|| Finding {
+        subject: "leased jobs' address",
+        verdict: Verdict::Shortfall,
+        found: leases_on.to_string(),
+        needed: "one that other hosts can reach, going by --admin or --advertise".into(),
+        fix: "--job-address 0.0.0.0".into(),
+    })
 }
 
 /// An outgoing connection that is given one of our ports keeps us from listening on it.
@@ -234,6 +256,21 @@ mod tests {
         assert_says(&report, "ip_local_reserved_ports=80,32768-33100,40000\n");
         assert!(with(Some(vec![80..=80, 32768..=33100, 40000..=40000])).is_sufficient());
         assert_says(&with(None), "no readable net.ipv4.ip_local_reserved_ports");
+    }
+
+    #[test]
+    fn a_server_for_other_hosts_must_not_lease_loopback_by_oversight() {
+        let admin = "0.0.0.0:29501".parse().unwrap();
+        let advertising =
+            |host: &str| Settings { advertise: Some(host.into()), ..Settings::default() };
+        for settings in [Settings { admin, ..Settings::default() }, advertising("muster.example")] {
+            let report = judge(&settings, &host(), &Ok(()));
+            assert!(!report.is_sufficient());
+            assert_says(&report, "fix: --job-address 0.0.0.0");
+            let cured = Settings { job_address: Some(admin.ip()), ..settings };
+            assert!(judge(&cured, &host(), &Ok(())).is_sufficient());
+        }
+        assert!(judge(&advertising("::1"), &host(), &Ok(())).is_sufficient());
     }
 
     #[test]

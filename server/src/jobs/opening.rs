@@ -1,6 +1,6 @@
 //! Making a job: its charges, its port and its home reactor.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::holds::Holds;
@@ -86,8 +86,7 @@ impl<H: Host> Registry<H> {
             return Err(JobError::Unavailable(message.into()));
         }
 
-        let first_listen = self.settings.standing.first().map(|standing| standing.listen.ip());
-        let ip = first_listen.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let ip = self.settings.leases_on();
         let bind = |port| self.host.bind(SocketAddr::new(ip, port));
         let is_shared = self.tenants.are_several();
         let bound = sitting.roll.ports.take(&tenant.name, is_shared, sitting.now, bind)?;

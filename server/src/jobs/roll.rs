@@ -7,8 +7,8 @@ use super::history::{Ended, History};
 use super::lease::{Kind, Lease};
 use super::ports::Ports;
 use super::request::NAME_BYTES_MAX;
-use super::tenants::DEFAULT_TENANT;
 use super::{Caller, Charter, Job, JobError};
+use crate::settings::DEFAULT_TENANT;
 
 /// A job's name, then its tenant's.
 pub type Place = (String, String);

@@ -6,12 +6,9 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustls::ServerConfig;
 
-use crate::settings::{Quota, Settings, Token};
+use crate::settings::{DEFAULT_TENANT, Quota, Settings, Token};
 use crate::store::{Account, Resource, Scope};
 use crate::tls::Credentials;
-
-/// Owns the standing jobs and the operator's. It exists whether or not the settings name it.
-pub const DEFAULT_TENANT: &str = "default";
 
 pub struct Tenant {
     pub name: String,

@@ -112,9 +112,17 @@ const ADDRESSES: &[Setting] = &[
         show: |s| s.admin.to_string(),
     },
     Setting {
+        key: "job_address",
+        shape: Shape::One("ADDR"),
+        help: "The address of leased jobs' ports [default: the first standing job's]",
+        reloads: false,
+        read: |s, text| values::ip(text).map(|ip| s.job_address = Some(ip)),
+        show: |s| s.job_address.map(|ip| ip.to_string()).unwrap_or_default(),
+    },
+    Setting {
         key: "job_ports",
         shape: Shape::One("LO-HI"),
-        help: "Ports for leased jobs, on the first standing job's address",
+        help: "Ports for leased jobs",
         reloads: false,
         read: |s, text| values::ports(text).map(|ports| s.job_ports = ports),
         show: |s| format!("{}-{}", s.job_ports.start(), s.job_ports.end()),

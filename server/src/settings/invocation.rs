@@ -24,10 +24,10 @@ go in the file only; SIGHUP rereads them.
 A SIZE is written 64MiB, 64MB or 67108864, and a TIME 90s, 10m or 2h.
 
 Examples:
-  musterd                                 Serve one job, to this host only
-  musterd --listen 0.0.0.0:29500          Serve one job, to the network
-  musterd --config /etc/muster.toml       Serve a pool, with tenants
-  musterd --check --expect-ranks 16384    Say what this host lacks for a large job";
+  musterd                                   Serve this host only
+  musterd --listen 0.0.0.0:29500            Serve one job, to the network
+  musterd --config /etc/muster/muster.toml  Serve many jobs, with tenants
+  musterd --check --expect-ranks 16384      Say what this host lacks for a large job";
 
 /// How the server was started.
 #[derive(Clone, Debug)]
@@ -87,10 +87,11 @@ impl Invocation {
     }
 
     /// [`Self::load`] for a server that is running. Its admin address stays as it is whatever the
-    /// file now says, so this also refuses to take away what protects that address.
-    pub fn reload(&self, running: &Settings) -> Result<Settings, SettingsError> {
+    /// file now says, so this also refuses to take away what protects that address. Even
+    /// on loopback, a file that was caught empty must not make every caller the operator.
+    pub fn reload(&self, running: &Settings, has_tokens: bool) -> Result<Settings, SettingsError> {
         let new = self.load()?;
-        let lost = if running.admin_needs_tokens() && !new.has_tokens() {
+        let lost = if has_tokens && !new.has_tokens() {
             "a token"
         } else if running.admin_tls && new.tls.is_none() {
             "tls_cert and tls_key"

@@ -18,7 +18,7 @@ mod token;
 mod url;
 mod values;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -36,12 +36,16 @@ pub use url::Url;
 /// Past any host's core count, so a larger number is a slip and would only exhaust threads.
 const REACTORS_MAX: usize = 1024;
 
+/// Owns the standing jobs and the operator's. It exists whether or not the settings name it.
+pub const DEFAULT_TENANT: &str = "default";
+
 /// Everything that can be configured. `docs/configuration.md` describes each key.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Never empty. The `listen` addresses come first, then the `[[standing]]` tables.
     pub standing: Vec<StandingJob>,
     pub admin: SocketAddr,
+    pub job_address: Option<IpAddr>,
     pub job_ports: RangeInclusive<u16>,
     /// A host name or an IP address, with no port and no brackets.
     pub advertise: Option<String>,
@@ -144,6 +148,7 @@ impl Default for Settings {
         Self {
             standing: vec![StandingJob::at((Ipv4Addr::LOCALHOST, 29500).into())],
             admin: (Ipv4Addr::LOCALHOST, 29501).into(),
+            job_address: None,
             job_ports: 20000..=27999,
             advertise: None,
             // This honours both the affinity mask and the cgroup's CPU quota.
@@ -194,7 +199,21 @@ impl Settings {
         if self.standing != new.standing && !keys.contains(&catalog::LISTEN) {
             keys.push(file::STANDING);
         }
+        // A standing job decides whether it wants certificates as it opens.
+        if self.standing_jobs_have_an_authority() != new.standing_jobs_have_an_authority() {
+            keys.push("tenants.default.client_ca (for standing jobs)");
+        }
         keys
+    }
+
+    fn standing_jobs_have_an_authority(&self) -> bool {
+        self.tenants.iter().any(|it| it.name == DEFAULT_TENANT && it.client_ca.is_some())
+    }
+
+    /// The address that leased jobs' ports are bound to.
+    pub fn leases_on(&self) -> IpAddr {
+        let first_standing = self.standing.first().map(|job| job.listen.ip());
+        self.job_address.or(first_standing).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     pub fn advertised_admin(&self) -> Option<Url> {
@@ -202,7 +221,7 @@ impl Settings {
         Some(Url { is_tls: self.admin_tls, host, port })
     }
 
-    fn has_tokens(&self) -> bool {
+    pub fn has_tokens(&self) -> bool {
         self.operator_token.is_some() || !self.tenants.is_empty()
     }
 

@@ -64,6 +64,7 @@ fn the_defaults_stay_on_loopback() {
 const EVERY_SETTING: &[(&str, &str)] = &[
     ("listen", "[::1]:1"),
     ("admin", "127.0.0.1:2"),
+    ("job_address", "::"),
     ("job_ports", "3-4"),
     ("advertise", "muster.example"),
     ("reactors", "1023"),
@@ -334,25 +335,37 @@ fn a_reload_names_the_changes_that_need_a_restart() {
     let running = invocation.load().unwrap();
     let ignored = |config: &str| {
         site.write("muster.toml", config);
-        running.restart_needed_for(&invocation.reload(&running).unwrap())
+        running.restart_needed_for(&invocation.reload(&running, running.has_tokens()).unwrap())
     };
 
     let live = "memory_max = 1\ntls_cert = 'c'\ntls_key = 'k'\ntenants.a.token = 'x'";
     assert!(ignored(&format!("listen = '[::1]:1'\n{live}")).is_empty());
     assert_eq!(ignored("io = 'epoll'\nkey_bytes_max = 65537"), ["listen", "io", "key_bytes_max"]);
     assert_eq!(ignored("[[standing]]\nlisten = '[::1]:1'\nspread = false"), ["standing"]);
+    let authority = "tenants.default = { token = 'y', client_ca = 'ca' }";
+    assert_eq!(
+        ignored(&format!("listen = '[::1]:1'\n{live}\n{authority}")),
+        ["tenants.default.client_ca (for standing jobs)"]
+    );
 }
 
 #[test]
 fn a_reload_cannot_unguard_the_admin_address_in_use() {
     for (config, lost) in [
         ("admin = '0.0.0.0:1'\noperator_token = 'x'", "a token"),
+        ("operator_token = 'x'", "a token"),
         ("admin_tls = true\ntls_cert = 'c'\ntls_key = 'k'", "tls_cert"),
     ] {
         let site = Site::with(config);
         let invocation = site.invoke("", &[]);
         let running = invocation.load().unwrap();
         site.write("muster.toml", "");
-        assert!(invocation.reload(&running).unwrap_err().to_string().contains(lost));
+        assert!(
+            invocation
+                .reload(&running, running.has_tokens())
+                .unwrap_err()
+                .to_string()
+                .contains(lost)
+        );
     }
 }

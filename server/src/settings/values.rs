@@ -93,9 +93,13 @@ pub(super) fn address(text: &str) -> Result<SocketAddr, String> {
     found.min().ok_or_else(|| "the name has no address".into())
 }
 
-pub(super) fn host(text: &str) -> Result<String, String> {
+pub(super) fn ip(text: &str) -> Result<IpAddr, String> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    match bare.parse::<IpAddr>() {
+    bare.parse().map_err(|_| "expected an IP address with no port, such as 0.0.0.0 or ::".into())
+}
+
+pub(super) fn host(text: &str) -> Result<String, String> {
+    match ip(text) {
         Ok(address) if address.is_unspecified() => Err("a wildcard cannot be dialled".into()),
         Ok(address) => Ok(address.to_string()),
         Err(_) if is_host_name(text) => Ok(text.into()),

@@ -39,7 +39,12 @@ impl Wait {
         Ok(Self {
             bytes: store.account.charge(Resource::Bytes, Self::cost(keys_max))?,
             _counted: store.account.charge(Resource::Waits, 1)?,
-            waiter: Arc::new(Waiter { claim: Claim::filing(), address, since, may_need_other_keys: keys_max > 1 }),
+            waiter: Arc::new(Waiter {
+                claim: Claim::filing(),
+                address,
+                since,
+                may_need_other_keys: keys_max > 1,
+            }),
             keys: SmallVec::with_capacity(keys_max),
             arrival_version: None,
             parked_at: since,

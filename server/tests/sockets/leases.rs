@@ -16,6 +16,16 @@ in_every_setup!(
     a_held_job_outlives_its_hold_until_its_last_connection_closes,
 );
 
+#[test]
+fn leased_jobs_can_have_an_address_that_the_standing_job_lacks() {
+    let mut server = Musterd::spawn(&mut musterd(&["--job-address", "127.0.0.2"]));
+    let job = server.admin().api(None).create("job", json!({}));
+    let port = job["port"].as_u64().unwrap() as u16;
+    assert_eq!(job["host"], "127.0.0.2");
+    Client::join(([127, 0, 0, 2], port).into()).sync();
+    assert_eq!(server.address().ip().to_string(), "127.0.0.1");
+}
+
 fn each_attempt_has_its_own_keys_and_ending_one_frees_everything(setup: Setup) {
     let server =
         setup.start_with(|settings| settings.stuck_after = std::time::Duration::from_nanos(1));
