@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import signal
+import socket
 import ssl
 import sys
 from collections import Counter
@@ -14,10 +15,13 @@ import pytest
 from harness.certificates import Authority
 from harness.job_api import JobApi, list_keys
 from harness.pool import Etcd, Link, Server, addresses, ask, at_once, muster, reserved_port
-from harness.processes import PROGRAMS
+from harness.processes import PATIENCE_SECONDS, PROGRAMS
+from harness.pytorch_wire import Connection, Op, request
 from harness.torchrun import Launch, eventually
 
 SOON_LOST = "--lost-after=2s"
+LIMITS = {"networks": ["127.0.0.0/8"], "relay_only": True, "spread": False}
+NO_LIMITS = {"networks": [], "relay_only": False, "spread": True}
 
 
 @pytest.fixture
@@ -71,6 +75,43 @@ def renew(server, job):
 def end_reasons(server):
     jobs = server.api.call("GET", "/jobs?ended=true")["jobs"]
     return {job["id"]: job["end_reason"] for job in jobs if job["kind"] == "leased"}
+
+
+def limits(job):
+    return {name: job[name] for name in LIMITS}
+
+
+def rank_0(launch):
+    return {"id": launch, "rank": 0, "ttl_seconds": 600}
+
+
+def connect_rank(stack, job):
+    connected = socket.create_connection((job["host"], job["port"]), PATIENCE_SECONDS)
+    rank = stack.enter_context(contextlib.closing(Connection(connected)))
+    rank.call(request(Op.SET, b"address", b"of-rank-0"))
+    assert is_served(rank)
+    return rank
+
+
+def is_served(rank):
+    return rank.call(request(Op.GET, b"address")).endswith(b"of-rank-0")
+
+
+def join(server, name, **fields):
+    """Asks again while the pool is unavailable, as a launcher does."""
+
+    def answer():
+        status, job = ask(server, "PUT", f"/jobs/{name}", **fields)
+        assert status in (200, 201, 503), job
+        return status != 503 and job
+
+    return eventually(answer, f"an answer about {name}")
+
+
+def claimed(etcd):
+    """Attempts' ids, by name."""
+    jobs = (it["attempt"]["job"] for it in etcd.records("jobs").values() if it["attempt"])
+    return {job["name"]: job["id"] for job in jobs}
 
 
 def test_jobs_go_to_the_least_loaded_server_and_any_server_answers_for_them(pool, etcd):
@@ -132,6 +173,58 @@ def test_a_job_is_made_once_when_all_its_nodes_ask_different_servers_at_once(poo
     assert len(attempts) == 12 == sum(len(it.logged("job created")) for it in servers)
 
 
+def test_a_relaunch_keeps_the_limits_of_the_last_attempt_wherever_it_lands(pool, etcd, tmp_path):
+    authority = Authority(tmp_path, "pool")
+    cert, key = authority.issue("server", "subjectAltName=DNS:localhost")
+    config = tmp_path / "muster.toml"
+    config.write_text(
+        'operator_token = "operator"\n[tenants.red]\ntoken = "red"\njobs_max = 1\n'
+        f'client_ca = "{authority.certificate}"\n'
+    )
+    a, b, c = servers = pool(f"--config={config}", f"--tls-cert={cert}", f"--tls-key={key}")
+
+    def launch(home, asked, hold, **fields):
+        for server in servers:
+            ask(server, "DELETE" if server is home else "PUT", "/drain", "operator")
+        return ask(asked, "PUT", "/jobs/train", "red", hold=rank_0(hold), **fields)
+
+    def kept(reply):
+        status, job = reply
+        assert status == 201, job
+        return job["host"], job["tls"], limits(job)
+
+    assert kept(launch(a, a, "first", tls=False, **LIMITS)) == (a.host, False, LIMITS)
+    assert kept(launch(b, c, "second")) == (b.host, False, LIMITS)
+    assert kept(launch(c, b, "third", tls=True)) == (c.host, True, LIMITS)
+
+    # No server takes it at first, so by the next try the old attempt's claim has gone.
+    assert launch(None, a, "fourth")[0] == 503
+    eventually(lambda: not etcd.records("jobs"), "the claim to go")
+    # The first server remembers an attempt of its own, which is not the last.
+    assert kept(launch(a, b, "fourth")) == (a.host, True, LIMITS)
+
+    assert ask(b, "DELETE", "/jobs/train", "red")[0] == 200
+    assert kept(launch(b, c, "unrelated")) == (b.host, True, NO_LIMITS)
+
+
+def test_a_lost_jobs_next_attempt_keeps_its_limits(pool):
+    servers = pool(SOON_LOST)
+    home, *others = servers
+    for server in others:
+        server.api.call("PUT", "/drain")
+    home.api.create("train", **LIMITS)
+    # Together they are more than etcd takes in one transaction.
+    networks = [f"10.0.{n // 256}.{n % 256}" for n in range(4000)]
+    for number in range(14):
+        home.api.create(f"large-{number}", networks=networks)
+    others[0].api.call("DELETE", "/drain")
+    home.kill()
+    assert limits(join(others[0], "train", hold=rank_0("relaunch"))) == LIMITS
+    others[1].api.call("DELETE", "/jobs/train")
+    assert limits(join(others[0], "train")) == NO_LIMITS
+    assert len(join(others[0], "large-13")["networks"]) == len(networks)
+
+
 def test_tenants_are_kept_apart_and_jobs_max_counts_the_whole_pool(pool, tmp_path):
     config = tmp_path / "muster.toml"
     tenants = (f'[tenants.{name}]\ntoken = "{name}"\njobs_max = 4\n' for name in ("red", "blue"))
@@ -143,6 +236,10 @@ def test_tenants_are_kept_apart_and_jobs_max_counts_the_whole_pool(pool, tmp_pat
     first, second, *_ = (job["name"] for status, job in replies if status == 201)
     assert ask(servers[0], "DELETE", f"/jobs/{second}", "red")[0] == 200
     assert ask(servers[1], "PUT", "/jobs/room", "red")[0] == 201
+    for server in servers:
+        assert ask(server, "PUT", "/jobs/fifth", "red")[0] == 429
+        assert ask(server, "PUT", "/jobs/fifth?tenant=red", "operator")[0] == 429
+        assert ask(server, "PUT", "/jobs/room", "red")[0] == 200
 
     # A tenant that only one server has heard of yet gets all its jobs there.
     config.write_text(config.read_text() + '[tenants.new]\ntoken = "new"\n')
@@ -256,34 +353,91 @@ def test_jobs_and_holds_go_on_until_the_servers_put_back_what_etcd_has_lost(pool
     eventually(lambda: etcd.records("jobs") == before, "the claims to be made again")
 
 
+def test_a_backup_of_etcd_ends_no_job_and_splits_no_launch(pool, etcd, stack):
+    to_etcd = stack.enter_context(Link(etcd.port))
+    late, old, other = servers = pool(first=[f"--etcd=http://{to_etcd.endpoint}"])
+    for name in ("moved", "ended"):
+        create_on(old, servers, name)
+    etcd.back_up()
+    for server in servers:
+        join(server, "probe")
+        server.await_metric("muster_pool_etcd_up", 1)
+    for name in ("moved", "ended", "probe"):
+        other.api.call("DELETE", f"/jobs/{name}")
+    jobs = {name: create_on(late, servers, name) for name in ("moved", "new")}
+    ranks = [connect_rank(stack, job) for job in jobs.values()]
+
+    # The backup gives one name to the wrong server, and lacks the other.
+    to_etcd.is_cut = True
+    etcd.restore()
+    join(other, "probe")
+    other.api.call("DELETE", "/jobs/probe")
+    for name, job in jobs.items():
+        assert join(other, name)["id"] == job["id"]
+    to_etcd.is_cut = False
+    ids = {name: job["id"] for name, job in jobs.items()}
+    eventually(lambda: claimed(etcd) == ids, "the records to be put right")
+
+    # This time the job's server is the first to read the stale claim.
+    with old.frozen():
+        etcd.restore()
+        eventually(lambda: "new" in claimed(etcd), "the server to go through its claims")
+    eventually(lambda: claimed(etcd) == ids, "the records to be put right again")
+    assert all(map(is_served, ranks))
+
+    def loads():
+        return sorted(it["load"] for it in etcd.records("alive").values())
+
+    eventually(lambda: loads() == [0, 0, 2 * (16 + 1)], "the loads to be today's")
+
+
+def test_a_swamped_server_is_not_taken_for_dead(pool, etcd, stack):
+    servers = pool(SOON_LOST)
+    job = servers[0].api.create("train")
+    rank, (home, others) = connect_rank(stack, job), home_of(job, servers)
+    with home.frozen():
+        others[0].await_servers("lapsed", 1)
+        # It waits for longer than it takes to find a server dead.
+        assert ask(others[0], "PUT", "/jobs/train")[0] == 503
+        assert not etcd.records("lost")
+        assert others[0].api.create("elsewhere")["host"] != home.host
+    assert all(join(server, "train")["id"] == job["id"] for server in servers)
+    assert is_served(rank)
+
+
 def test_a_server_is_cut_off_and_comes_back(pool, etcd, stack):
     to_etcd, from_peers = stack.enter_context(Link(etcd.port)), stack.enter_context(Link())
     links = [f"--etcd=http://{to_etcd.endpoint}", f"--advertise-admin={from_peers.endpoint}"]
     cut, other, _ = servers = pool(SOON_LOST, first=links)
     from_peers.target_port = cut.admin.port
-    kept, replaced = (create_on(cut, servers, name) for name in ("kept", "replaced"))
+    kept, replaced, busy = (create_on(cut, servers, it) for it in ("kept", "replaced", "busy"))
+    rank = connect_rank(stack, busy)
 
     # Off etcd alone, it gets no new jobs and loses none.
     to_etcd.is_cut = True
     other.await_servers("lapsed", 1)
+    before = etcd.revisions("servers")
+    eventually(lambda: etcd.revisions("servers") != before, "the others to vouch for it")
     assert other.api.create("elsewhere")["host"] != cut.host
     cut.await_metric("muster_pool_etcd_up", 0)
     assert other.api.create("replaced")["id"] == replaced["id"]
     assert renew(other, kept)[0] == 200
 
-    from_peers.is_cut = True
-    eventually(lambda: len(etcd.records("lost")) == 2, "its jobs to be lost")
-    successor = other.api.create("replaced")
-    assert successor["host"] != cut.host
-    eventually(lambda: cut.logged("cut off from the pool"), "it to notice")
-    status, reply = ask(cut, "PUT", "/jobs/replaced")
-    assert status == 503
-    assert "cut off" in reply["error"]["message"]
-    assert json.loads(muster(servers, "job", "create", "replaced", "--json").stdout) == successor
-    assert renew(cut, kept)[0] == 200
-    assert list_keys(kept)
+    with from_peers.unplugged():
+        eventually(lambda: len(etcd.records("lost")) == 3, "its jobs to be lost")
+        successor, rival = other.api.create("replaced"), other.api.create("busy")
+        assert cut.host not in (successor["host"], rival["host"])
+        eventually(lambda: cut.logged("cut off from the pool"), "it to notice")
+        status, reply = ask(cut, "PUT", "/jobs/replaced")
+        assert status == 503
+        assert "cut off" in reply["error"]["message"]
+        created = muster(servers, "job", "create", "replaced", "--json").stdout
+        assert json.loads(created) == successor
+        assert renew(cut, kept)[0] == 200
+        assert list_keys(kept)
 
-    to_etcd.is_cut = from_peers.is_cut = False
+    to_etcd.is_cut = False
+    assert join(cut, "busy")["id"] == rival["id"]
     eventually(lambda: "default/kept" in etcd.records("jobs"), "the other job to be found again")
     eventually(lambda: cut.logged("job ended"), "the replaced attempt to end")
     with pytest.raises(ConnectionRefusedError):
@@ -293,6 +447,15 @@ def test_a_server_is_cut_off_and_comes_back(pool, etcd, stack):
         assert renew(server, kept)[0] == 200
         reasons = end_reasons(server)
         assert [reasons[job["id"]] for job in (kept, replaced, successor)] == [None, "lost", None]
+
+    # The attempt that has a rank goes on, though its name now means the other.
+    for server in servers:
+        assert server.api.create("busy")["id"] == rival["id"]
+        assert server.api.call("GET", "/jobs/busy")["id"] == rival["id"]
+        assert server.api.call("GET", f"/jobs/busy?id={busy['id']}")["connections"] == 1
+    assert is_served(rank)
+    rank.close()
+    eventually(lambda: end_reasons(other)[busy["id"]] == "lost", "it to end with its last rank")
 
 
 def test_a_server_is_drained_and_upgraded(pool, etcd):

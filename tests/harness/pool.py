@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import ctypes
 import http.client
 import json
 import os
@@ -9,6 +10,7 @@ import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import threading
 
@@ -17,6 +19,10 @@ from harness.job_api import JobApi
 from harness.musterd import Musterd
 from harness.processes import DIE_WITH_PARENT, PATIENCE_SECONDS, binary, environment
 from harness.torchrun import eventually
+
+SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
+# A socket filter of one instruction: keep no byte of the packet.
+DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 
 
 def reserved_port():
@@ -70,6 +76,17 @@ class Etcd(contextlib.ExitStack):
         shutil.rmtree(self._data)
         self.start()
 
+    def back_up(self):
+        self.kill()
+        shutil.copytree(self._data, self._data.with_suffix(".backup"))
+        self.start()
+
+    def restore(self):
+        self.kill()
+        shutil.rmtree(self._data)
+        shutil.copytree(self._data.with_suffix(".backup"), self._data)
+        self.start()
+
     def call(self, method, **body):
         gateway = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
         with contextlib.closing(gateway):
@@ -78,11 +95,17 @@ class Etcd(contextlib.ExitStack):
 
     def records(self, folder):
         """What is under `/muster/v1/FOLDER/`, by the rest of the key."""
+        entries = self._entries(folder).items()
+        return {key: json.loads(base64.b64decode(it["value"])) for key, it in entries}
+
+    def revisions(self, folder):
+        return {key: it["mod_revision"] for key, it in self._entries(folder).items()}
+
+    def _entries(self, folder):
         prefix = f"/muster/v1/{folder}"
         key, end = (base64.b64encode(f"{prefix}{last}".encode()).decode() for last in "/0")
         entries = self.call("kv/range", key=key, range_end=end).get("kvs", [])
-        pairs = ((base64.b64decode(it["key"]), base64.b64decode(it["value"])) for it in entries)
-        return {key.decode()[len(prefix) + 1 :]: json.loads(value) for key, value in pairs}
+        return {base64.b64decode(it["key"]).decode()[len(prefix) + 1 :]: it for it in entries}
 
 
 class Link(contextlib.ExitStack):
@@ -96,6 +119,16 @@ class Link(contextlib.ExitStack):
         self.callback(self._listener.shutdown, socket.SHUT_RDWR)
         self.endpoint = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    @contextlib.contextmanager
+    def unplugged(self):
+        """Cut, and not even a new connection is answered."""
+        program = struct.pack("HP", 1, ctypes.addressof(DROP_ALL))
+        self._listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+        self.is_cut = True
+        yield
+        self.is_cut = False
+        self._listener.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -142,6 +175,13 @@ class Server(Musterd):
     def upgrade(self):
         self._successor = json.loads(muster([self], "upgrade", "--json").stdout)["to"]["pid"]
         assert self.process.wait(PATIENCE_SECONDS) == 0
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """As if it were swamped: its kernel takes connections, and nothing answers them."""
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         if self._successor:

@@ -19,12 +19,7 @@ impl<H: Host> Registry<H> {
 
     /// The jobs that stopping the server would break.
     pub fn in_use(&self) -> Vec<Summary> {
-        let is_in_use = |Lease { job, kind, holds, .. }: &&Lease| {
-            *kind == Kind::Leased
-                || holds.count() > 0
-                || job.idle_since().is_none()
-                || job.tracker().needed_until().is_some_and(|until| self.host.now() < until)
-        };
+        let is_in_use = |it: &&Lease| it.kind == Kind::Leased || it.is_in_use(self.host.now());
         self.roll.lock().live.values().filter(is_in_use).map(Lease::summary).collect()
     }
 

@@ -60,6 +60,13 @@ impl Lease {
         (now >= idle_since + job_idle && !is_training).then_some(EndReason::Expired)
     }
 
+    /// Whether any launcher or rank counts on it.
+    pub fn is_in_use(&self, now: Instant) -> bool {
+        self.holds.count() > 0
+            || self.job.idle_since().is_none()
+            || self.job.tracker().needed_until().is_some_and(|until| now < until)
+    }
+
     pub fn summary(&self) -> Summary {
         let (job, used) = (&self.job, |resource| self.job.account.used(resource));
         Summary {

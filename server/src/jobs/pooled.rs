@@ -42,10 +42,16 @@ impl<H: Host> Registry<H> {
         live.chain(roll.matching_ended(target).into_iter().map(|it| it.summary.clone())).collect()
     }
 
-    /// Ends an attempt that the pool took for lost, and has replaced on another server.
-    pub fn end_as_lost(&self, place: &Place, id: &str) {
+    /// The name's last attempt here, if it ended to make way for another.
+    pub fn replaced_at(&self, (name, tenant): &Place) -> Option<Summary> {
+        self.roll.lock().history.replaced(tenant, name).cloned()
+    }
+
+    /// For an attempt whose name the pool has given to one on another server.
+    pub fn end_as_lost_if_unused(&self, place: &Place, id: &str) {
         self.sit(|sitting| {
-            if sitting.roll.live.get(place).is_some_and(|lease| lease.job.id_text() == id) {
+            let lease = sitting.roll.live.get(place).filter(|lease| lease.job.id_text() == id);
+            if lease.is_some_and(|lease| !lease.is_in_use(sitting.now)) {
                 self.strike_off(sitting, place, EndReason::Lost);
             }
         });

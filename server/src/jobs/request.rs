@@ -11,6 +11,8 @@ use crate::settings::JobOptions;
 
 pub const NAME_BYTES_MAX: usize = 128;
 const HOLD_SECONDS: RangeInclusive<u64> = 1..=3600;
+/// The options that [`JobRequest::options_replacing`] takes from the attempt before.
+const INHERITED: [&str; 4] = ["networks", "tls", "relay_only", "spread"];
 
 /// Names go into paths, labels, logs and terminals, so they are kept to what is plain in all four.
 pub fn check_name(what: &str, name: &str) -> Result<(), JobError> {
@@ -93,6 +95,21 @@ impl JobRequest {
             spread: source("spread").spread,
             ..self.options.clone()
         }
+    }
+
+    /// For a pool, which knows better than one server's history what came before: `predecessor`, as
+    /// the API shows a job, or nothing. The result inherits no more.
+    pub fn succeeding(&self, predecessor: Option<&Value>) -> Result<Self, JobError> {
+        let mut options = self.options.clone();
+        if let Some(job) = predecessor {
+            let limits = Map::from_iter(INHERITED.map(|it| (it.into(), job[it].clone())));
+            let old = serde_json::from_value(limits.into()).map_err(|error| {
+                JobError::Unavailable(format!("the last attempt's limits cannot be read: {error}"))
+            })?;
+            options = self.options_replacing(&old);
+        }
+        let given = self.given.iter().cloned().chain(INHERITED.map(String::from)).collect();
+        Ok(Self { options, given, hold: self.hold.clone() })
     }
 
     /// Fails if the request asks for something that a job with these options is not.

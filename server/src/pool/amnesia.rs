@@ -1,9 +1,9 @@
-//! Getting by while etcd's records are being written again.
+//! Getting by while etcd's records are being put right.
 //!
-//! An etcd that has no record of this server may have lost them all. Until the others have put
-//! theirs back, a name with no claim may still be a running job's, so they must be asked.
+//! An etcd that has no record of this server, or whose revision has gone back, was emptied or
+//! restored. Until the others have written their claims again, a name that seems free may be a
+//! running job's, so they must be asked.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Member, Peer};
@@ -14,22 +14,37 @@ const REWRITING_TIME: Duration = Duration::from_secs(15);
 pub struct Amnesia {
     /// The others, as they were listed before.
     servers: Vec<Peer>,
-    /// When one of them was last seen to be alive and unlisted.
+    /// When some server last had no way to put its claims right.
     since: Instant,
+    evidence: Evidence,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evidence {
+    /// etcd was out of reach, and a restore may leave no other trace.
+    Absence,
+    Loss,
 }
 
 impl Member {
-    /// etcd has no record of this server. Call it before the roster is replaced.
-    pub(super) fn note_forgotten(&self) {
-        if self.roster.lock().iter().any(|it| it.peer.id == self.me.id) {
-            let servers = self.others_last_known();
-            *self.amnesia.lock() = Some(Amnesia { servers, since: Instant::now() });
+    /// Call it before the roster is replaced.
+    pub(super) fn distrust_etcd(&self, evidence: Evidence) {
+        self.ledger.doubt();
+        if self.has_joined() {
+            let (servers, mut amnesia) = (self.others_last_known(), self.amnesia.lock());
+            let evidence = amnesia.as_ref().map_or(evidence, |it| it.evidence.max(evidence));
+            *amnesia = Some(Amnesia { servers, since: Instant::now(), evidence });
         }
     }
 
-    /// Whether a running job may have no claim.
+    /// Whether a running job may have no claim, or a wrong one.
     pub fn claims_may_be_missing(&self) -> bool {
         self.amnesia.lock().is_some()
+    }
+
+    /// Whether that is so likely that no name may be given out while a server is silent.
+    pub fn etcd_has_lost_records(&self) -> bool {
+        self.amnesia.lock().as_ref().is_some_and(|it| it.evidence == Evidence::Loss)
     }
 
     /// The servers that etcd listed before it forgot, and does not now.
@@ -40,14 +55,22 @@ impl Member {
         servers
     }
 
-    /// Trusts etcd again once every server has had time to come back, or has stopped answering.
-    pub(super) async fn await_unlisted(self: &Arc<Self>) {
-        let is_any_alive = !self.ping(self.unlisted()).await.is_empty();
+    pub(super) fn stop_awaiting(&self, dead: &Peer) {
+        if let Some(amnesia) = self.amnesia.lock().as_mut() {
+            amnesia.servers.retain(|server| server.id != dead.id);
+        }
+    }
+
+    /// Trusts etcd again once every server has had time to come back, or has been found dead.
+    pub(super) fn recover(&self) {
+        let is_any_unlisted = !self.unlisted().is_empty();
+        let is_any_lapsed = self.roster.lock().iter().any(|it| it.presence.is_none());
         self.amnesia.lock().take_if(|amnesia| {
-            if is_any_alive {
+            if is_any_unlisted || (is_any_lapsed && amnesia.evidence == Evidence::Loss) {
                 amnesia.since = Instant::now();
             }
-            amnesia.since.elapsed() >= REWRITING_TIME
+            // A restored lease makes its server look well for its whole length.
+            amnesia.since.elapsed() >= REWRITING_TIME + self.lost_after
         });
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The gateway writes bytes in base64 and 64-bit numbers as strings, and leaves out zeros.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
+use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
@@ -29,6 +31,13 @@ pub struct Etcd {
     endpoints: Vec<Origin>,
     /// The last that answered.
     current: AtomicUsize,
+    timeline: Arc<Mutex<Timeline>>,
+}
+
+#[derive(Default)]
+struct Timeline {
+    latest: Revision,
+    has_gone_back: bool,
 }
 
 pub enum Condition<'a> {
@@ -70,12 +79,17 @@ pub struct Entry {
 
 #[derive(Deserialize)]
 struct Transacted {
-    #[serde(rename = "header")]
-    _proof_of_etcd: serde::de::IgnoredAny,
+    header: Header,
     #[serde(default)]
     succeeded: bool,
     #[serde(default)]
     responses: Vec<Outcome>,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    #[serde(default, deserialize_with = "number")]
+    revision: Revision,
 }
 
 #[derive(Deserialize)]
@@ -98,9 +112,20 @@ struct Streamed<T> {
 }
 
 impl Etcd {
-    pub fn new(urls: &[Url], tls: Tls) -> Self {
+    pub fn new(urls: &[Url], tls: &Tls) -> Self {
         let endpoints = urls.iter().map(|url| Origin::new(url.clone(), tls.clone())).collect();
-        Self { endpoints, current: AtomicUsize::new(0) }
+        Self { endpoints, current: AtomicUsize::new(0), timeline: Arc::default() }
+    }
+
+    /// The same etcd, on connections of its own.
+    pub fn twin(&self, tls: &Tls) -> Self {
+        let urls: Vec<_> = self.endpoints.iter().map(|it| it.url.clone()).collect();
+        Self { timeline: self.timeline.clone(), ..Self::new(&urls, tls) }
+    }
+
+    /// Whether, since the last call, etcd has been seen at an earlier revision than before.
+    pub fn has_gone_back(&self) -> bool {
+        std::mem::take(&mut self.timeline.lock().has_gone_back)
     }
 
     /// Takes all the steps as one, or gives `None` if a condition does not hold. A transaction that
@@ -112,8 +137,15 @@ impl Etcd {
     ) -> Result<Option<Vec<Found>>, Outage> {
         let compare: Vec<_> = conditions.iter().map(Condition::encode).collect();
         let success: Vec<_> = steps.iter().map(Step::encode).collect();
+        // Answers may overtake each other, so only what was seen before asking counts.
+        let floor = self.timeline.lock().latest;
         let reply: Transacted =
             self.call("kv/txn", json!({ "compare": compare, "success": success })).await?;
+        let (revision, mut timeline) = (reply.header.revision, self.timeline.lock());
+        if revision < floor {
+            *timeline = Timeline { latest: revision, has_gone_back: true };
+        }
+        timeline.latest = timeline.latest.max(revision);
         let mut found: Vec<_> = reply.responses.into_iter().map(|it| it.response_range).collect();
         found.resize_with(steps.len(), Found::default);
         Ok(reply.succeeded.then_some(found))
@@ -139,7 +171,8 @@ impl Etcd {
         }
     }
 
-    pub async fn grant(&self, seconds: u64) -> Result<u64, Outage> {
+    pub async fn grant(&self, time: Duration) -> Result<u64, Outage> {
+        let seconds = time.as_secs_f64().ceil() as u64;
         let lease: Lease = self.call("lease/grant", json!({ "TTL": seconds })).await?;
         Ok(lease.id)
     }
@@ -226,6 +259,10 @@ impl<'a> Step<'a> {
 }
 
 impl Entry {
+    pub fn bytes(&self) -> usize {
+        self.key.len() + self.value.len()
+    }
+
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Outage> {
         serde_json::from_str(&self.value).map_err(|error| {
             tracing::warn!(key = self.key, %error, "a record in etcd is not one of Muster's");

@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{CONNECTION, HOST};
-use hyper::{Request, Response};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::{Mutex, RwLock};
 use rustls::ClientConfig;
@@ -26,6 +26,8 @@ use crate::settings::Url;
 const CONNECTIONS_MAX: usize = 16;
 /// Allows for one lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// For the answer to a knock, once it has a connection.
+const KNOCK_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a name's addresses are used before it is looked up again.
 const ADDRESSES_LAST: Duration = Duration::from_secs(2);
 /// A list of a job on every port fits.
@@ -37,6 +39,17 @@ pub type Tls = Arc<RwLock<Option<Arc<ClientConfig>>>>;
 type Failure = Box<dyn Error + Send + Sync>;
 type Resolved = (Instant, Vec<SocketAddr>);
 type Connection = SendRequest<Full<Bytes>>;
+
+/// What is at a server's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Knock {
+    Answered,
+    /// Something takes connections, as the kernel does for a process that is swamped.
+    Silent,
+    Unreachable,
+    /// Nothing listens there, or another server does.
+    Gone,
+}
 
 pub struct Origin {
     pub url: Url,
@@ -68,6 +81,24 @@ impl Origin {
         Err(failure)
     }
 
+    /// Sends `request` on a new connection, ahead of any that wait for their turn.
+    pub async fn knock(&self, request: &Request<Bytes>) -> Knock {
+        let stream = match timeout(2 * CONNECT_TIMEOUT, self.dial()).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                return Knock::Gone;
+            }
+            _ => return Knock::Unreachable,
+        };
+        let exchange = async { self.exchange(self.greet(stream).await?, request).await };
+        match timeout(KNOCK_TIMEOUT, exchange).await.map(|it| it.map(|it| it.status())) {
+            Ok(Ok(StatusCode::OK)) => Knock::Answered,
+            Ok(Ok(StatusCode::MISDIRECTED_REQUEST)) => Knock::Gone,
+            Ok(_) => Knock::Unreachable,
+            Err(_) => Knock::Silent,
+        }
+    }
+
     async fn send_in_turn(&self, request: &Request<Bytes>) -> Result<Response<Bytes>, Failure> {
         let _turn = self.turns.acquire().await?;
         let used = self.idle.lock().pop();
@@ -76,7 +107,7 @@ impl Origin {
         {
             return Ok(response);
         }
-        self.exchange(self.connect().await?, request).await
+        self.exchange(self.greet(self.dial().await?).await?, request).await
     }
 
     async fn exchange(
@@ -95,8 +126,7 @@ impl Origin {
         Ok(Response::from_parts(head, body))
     }
 
-    async fn connect(&self) -> Result<Connection, Failure> {
-        let stream = self.dial().await?;
+    async fn greet(&self, stream: TcpStream) -> Result<Connection, Failure> {
         stream.set_nodelay(true)?;
         if !self.url.is_tls {
             return speak_http(stream).await;

@@ -5,17 +5,17 @@
 //! was read earlier is void, and a transaction on that claim's revision may take the name. That is
 //! why no name is ever given twice, and why a claim that is left behind does no harm.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinSet;
 
-use super::etcd::{Condition, Found, Revision, Step};
-use super::records::Claim;
+use super::etcd::{Condition, Entry, Found, Revision, Step};
+use super::records::{Attempt, Claim};
 use super::{Member, Outage};
 use crate::jobs::Place;
 
@@ -32,7 +32,11 @@ pub struct Ledger {
     hasher: ahash::RandomState,
     /// The claims that etcd is believed to have in this server's name, with their attempts' ids.
     recorded: Mutex<HashMap<Place, Option<String>>>,
-    is_in_doubt: AtomicBool,
+    /// Names of jobs here whose claims are another server's.
+    pub(super) contested: Mutex<HashSet<Place>>,
+    /// How often that belief has been put in doubt, and how many of those times an audit followed.
+    doubts: AtomicU64,
+    doubts_cleared: AtomicU64,
 }
 
 /// The right to create the job of this name here, and to change its claim.
@@ -42,36 +46,58 @@ pub struct Turn {
 }
 
 pub enum Claimed {
-    /// The tenant has this many jobs in the pool, counting this one.
-    Among(u64),
+    Won {
+        /// The tenant's, in the pool, counting this one.
+        jobs: u64,
+        predecessor: Option<Attempt>,
+    },
     TooLate,
 }
 
 #[derive(PartialEq, Eq)]
 pub enum Settled {
     Agreed,
-    /// The name is another server's, so the job here has been ended.
+    /// The name belongs to an attempt on another server.
     Superseded,
 }
 
 impl Default for Ledger {
     fn default() -> Self {
-        let (hasher, recorded, is_in_doubt) = Default::default();
-        Self { turns: (0..TURNS).map(|_| Arc::default()).collect(), hasher, recorded, is_in_doubt }
+        let (hasher, recorded, contested, doubts, doubts_cleared) = Default::default();
+        let turns = (0..TURNS).map(|_| Arc::default()).collect();
+        Self { turns, hasher, recorded, contested, doubts, doubts_cleared }
     }
 }
 
 impl Ledger {
     /// Has every claim read again soon.
     pub fn doubt(&self) {
-        self.is_in_doubt.store(true, Relaxed);
+        self.doubts.fetch_add(1, Relaxed);
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.doubts.load(Relaxed) != self.doubts_cleared.load(Relaxed)
+    }
+
+    pub(super) fn is_sure_of(&self, place: &Place) -> bool {
+        !self.is_in_doubt() && matches!(self.recorded.lock().get(place), Some(Some(_)))
+    }
+
+    fn lock_of(&self, place: &Place) -> Arc<tokio::sync::Mutex<()>> {
+        self.turns[self.hasher.hash_one(place) as usize % TURNS].clone()
     }
 }
 
 impl Member {
     pub async fn turn(&self, place: &Place) -> Turn {
-        let lock = &self.ledger.turns[self.ledger.hasher.hash_one(place) as usize % TURNS];
-        Turn { place: place.clone(), _guard: lock.clone().lock_owned().await }
+        Turn { place: place.clone(), _guard: self.ledger.lock_of(place).lock_owned().await }
+    }
+
+    pub(super) fn try_turn(&self, place: &Place) -> Option<Turn> {
+        Some(Turn {
+            place: place.clone(),
+            _guard: self.ledger.lock_of(place).try_lock_owned().ok()?,
+        })
     }
 
     pub async fn claim_on(&self, place: &Place) -> Result<(Option<Claim>, Revision), Outage> {
@@ -86,15 +112,18 @@ impl Member {
         revision: Revision,
     ) -> Result<Claimed, Outage> {
         let (key, alive) = (self.keys.job(place), self.keys.alive(&self.me.id));
-        let (claim, tenants) =
-            (Claim { server: self.me.clone(), attempt: None }, self.keys.jobs_of(&place.1));
+        let (claim, tenants) = (Claim::new(self.me.clone(), None), self.keys.jobs_of(&place.1));
+        let predecessor = self.keys.predecessor(place);
         let conditions = [Condition::Unchanged(&key, revision), Condition::Exists(&alive)];
         // Counted after the write, so that of any number at once, just those that fit see room.
-        let steps = [Step::put(&key, &claim, 0), Step::Count(&tenants)];
+        let steps = [Step::put(&key, &claim, 0), Step::Count(&tenants), Step::Get(&predecessor)];
         // Whatever the answer, the claim may have been written.
         self.ledger.recorded.lock().insert(place.clone(), None);
-        let found = self.etcd()?.transact(&conditions, &steps).await?;
-        Ok(found.map_or(Claimed::TooLate, |found| Claimed::Among(found[1].count)))
+        let Some(found) = self.etcd()?.transact(&conditions, &steps).await? else {
+            return Ok(Claimed::TooLate);
+        };
+        let predecessor = found[2].entries.first().map(Entry::decode).transpose()?;
+        Ok(Claimed::Won { jobs: found[1].count, predecessor })
     }
 
     /// Makes the name's record and this server agree. What fails is tried again in the background.
@@ -104,37 +133,55 @@ impl Member {
         let (claim, revision) = self.claim_on(place).await?;
         let (home, at) = (self.home.clone(), place.clone());
         let job = self.at_home(move |jobs| Some(home.upgrade()?.dialable(jobs.at(&at)?))).await?;
-        let is_ours = claim.as_ref().map(|claim| claim.server.id == self.me.id);
+        let Some(job) = job else {
+            self.ledger.contested.lock().remove(place);
+            if let Some(claim) = claim.filter(|claim| claim.server.id == self.me.id) {
+                self.give_up(place, &claim, revision).await?;
+            }
+            self.ledger.recorded.lock().remove(place);
+            return Ok(Settled::Agreed);
+        };
 
-        let key = self.keys.job(place);
-        let (recorded, settled) = match (job, is_ours) {
-            (None, Some(true)) => {
-                self.amend(&key, revision, &[Step::Delete(&key)]).await?;
-                (None, Settled::Agreed)
+        let id = job.id.clone();
+        if let Some(rival) = claim.as_ref().map(|it| &it.server).filter(|it| it.id != self.me.id) {
+            self.ledger.recorded.lock().insert(place.clone(), None);
+            if self.ledger.contested.lock().insert(place.clone()) {
+                let ((job, tenant), server) = (place, &rival.url);
+                tracing::warn!(target: "lifecycle", job, tenant, id, %server, "another server has the job's name");
             }
-            (None, _) => (None, Settled::Agreed),
-            (Some(job), Some(false)) => {
+            if self.has_job(rival, place).await? {
                 let at = place.clone();
-                self.at_home(move |jobs| jobs.end_as_lost(&at, &job.id)).await?;
-                (None, Settled::Superseded)
+                self.at_home(move |jobs| jobs.end_as_lost_if_unused(&at, &id)).await?;
+                return Ok(Settled::Superseded);
             }
-            // With no record, the job was taken for lost and not replaced, or etcd has lost its data.
-            (Some(job), Some(true) | None) => {
-                let id = job.id.clone();
-                if !claim.is_some_and(|claim| self.is_current(&claim, &id)) {
-                    let claim = Claim { server: self.me.clone(), attempt: Some(job.into()) };
-                    let lost = self.keys.lost(place, &id);
-                    self.amend(&key, revision, &[Step::put(&key, &claim, 0), Step::Delete(&lost)])
-                        .await?;
-                }
-                (Some(id), Settled::Agreed)
-            }
-        };
-        match recorded {
-            Some(id) => self.ledger.recorded.lock().insert(place.clone(), Some(id)),
-            None => self.ledger.recorded.lock().remove(place),
-        };
-        Ok(settled)
+        }
+        // With no claim, or a void one, the job was taken for lost or etcd has lost its data.
+        if !claim.is_some_and(|claim| self.is_current(&claim, &id)) {
+            let (key, claim) =
+                (self.keys.job(place), Claim::new(self.me.clone(), Some(job.into())));
+            let (lost, predecessor) = (self.keys.lost(place, &id), self.keys.predecessor(place));
+            let steps =
+                [Step::put(&key, &claim, 0), Step::Delete(&lost), Step::Delete(&predecessor)];
+            self.amend(&key, revision, &steps).await?;
+        }
+        self.ledger.contested.lock().remove(place);
+        self.ledger.recorded.lock().insert(place.clone(), Some(id));
+        Ok(Settled::Agreed)
+    }
+
+    async fn give_up(
+        &self,
+        place: &Place,
+        claim: &Claim,
+        revision: Revision,
+    ) -> Result<(), Outage> {
+        let (key, predecessor) = (self.keys.job(place), self.keys.predecessor(place));
+        let (mut steps, at) = (vec![Step::Delete(&key)], place.clone());
+        let last = self.at_home(move |jobs| jobs.replaced_at(&at)).await?.map(Attempt::from);
+        if let Some(last) = last.filter(|last| claim.covers(last)) {
+            steps.extend(self.bequest(&predecessor, &last).await?);
+        }
+        self.amend(&key, revision, &steps).await
     }
 
     /// An upgrade may have changed the server's URL.
@@ -158,7 +205,7 @@ impl Member {
             if self.etcd().is_err() || self.lease.load(Relaxed) == 0 {
                 continue;
             }
-            if self.ledger.is_in_doubt.swap(false, Relaxed) || audited.elapsed() >= AUDIT_INTERVAL {
+            if self.ledger.is_in_doubt() || audited.elapsed() >= AUDIT_INTERVAL {
                 audited = Instant::now();
                 self.audit().await.unwrap_or_else(|_| self.ledger.doubt());
             }
@@ -171,6 +218,9 @@ impl Member {
     /// Replaces belief with what etcd has. A claim that is not found stays, to be settled, since
     /// a request may have made it after the scan went by.
     async fn audit(&self) -> Result<(), Outage> {
+        let doubts = self.ledger.doubts.load(Relaxed);
+        // A backup brings back an old load under the same lease.
+        *self.announced.lock().await = None;
         let entries = self.etcd()?.scan(&self.keys.jobs).await?;
         let ours = entries.iter().filter_map(|entry| {
             let claim = entry.decode::<Claim>().ok().filter(|it| it.server.id == self.me.id)?;
@@ -181,6 +231,7 @@ impl Member {
         let mut recorded = self.ledger.recorded.lock();
         recorded.values_mut().for_each(|id| *id = None);
         recorded.extend(ours);
+        self.ledger.doubts_cleared.store(doubts, Relaxed);
         Ok(())
     }
 

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
+use super::amnesia::Evidence;
 use super::etcd::{Etcd, Found, Revision, Step};
 use super::records::{Peer, Presence};
 use super::{Member, Outage};
@@ -38,9 +39,13 @@ pub struct Census {
 
 impl Member {
     pub(super) async fn keep_beating(&self) {
-        let interval = Duration::from_secs(self.lease_seconds) / BEATS_A_LEASE;
+        let interval = self.lost_after / BEATS_A_LEASE;
         loop {
-            let trouble = self.beat().await.err();
+            if self.etcd().is_err() {
+                self.distrust_etcd(Evidence::Absence);
+            }
+            let asked = Instant::now();
+            let trouble = self.beat().await.map(|()| self.note_standing(asked)).err();
             let before = std::mem::replace(&mut *self.trouble.lock(), trouble.clone());
             match (before, trouble) {
                 (None, Some(error)) => tracing::error!(
@@ -69,7 +74,7 @@ impl Member {
     async fn join(&self) -> Result<(), Outage> {
         let mut announced = self.announced.lock().await;
         let presence = self.presence().await?;
-        let lease = self.pulse.grant(self.lease_seconds).await?;
+        let lease = self.pulse.grant(self.lost_after).await?;
         let (server, alive) = (self.keys.server(&self.me.id), self.keys.alive(&self.me.id));
         let steps = [
             Step::Get(&server),
@@ -79,8 +84,8 @@ impl Member {
             Step::List(&self.keys.alive),
         ];
         let [before, _, _, servers, alive] = self.pulse.apply(steps).await?;
-        if before.entries.is_empty() {
-            self.note_forgotten();
+        if before.entries.is_empty() && self.is_on_roster() {
+            self.distrust_etcd(Evidence::Loss);
         }
         *announced = Some((presence, lease));
         self.lease.store(lease, Relaxed);
@@ -144,6 +149,10 @@ impl Member {
         !self.roster.lock().is_empty()
     }
 
+    fn is_on_roster(&self) -> bool {
+        self.roster.lock().iter().any(|it| it.peer.id == self.me.id)
+    }
+
     pub fn census(&self) -> Census {
         let reaches_etcd = self.etcd().is_ok() && self.has_joined();
         let roster = self.roster.lock();
@@ -168,8 +177,9 @@ impl Member {
             Some(Listed { peer, revision: entry.revision, presence })
         });
         let roster: Vec<_> = listed.collect();
-        if roster.iter().all(|it| it.peer.id != self.me.id) {
-            self.note_forgotten();
+        let is_forgotten = roster.iter().all(|it| it.peer.id != self.me.id) && self.is_on_roster();
+        if self.etcd.has_gone_back() || is_forgotten {
+            self.distrust_etcd(Evidence::Loss);
         }
         self.origins.lock().retain(|url, _| roster.iter().any(|it| it.peer.url == *url));
         self.roster.lock().clone_from(&roster);
@@ -178,12 +188,19 @@ impl Member {
 }
 
 impl Listed {
+    pub(super) fn unlisted(peer: Peer) -> Self {
+        Self { peer, revision: 0, presence: None }
+    }
+
+    pub(super) fn is_in_etcd(&self) -> bool {
+        self.revision != 0
+    }
+
     pub(super) fn save(&self) -> snapshot::PoolServer {
         snapshot::PoolServer { id: self.peer.id.clone(), url: self.peer.url.to_string() }
     }
 
     pub(super) fn restore(saved: snapshot::PoolServer) -> Option<Self> {
-        let peer = Peer { id: saved.id, url: saved.url.parse().ok()? };
-        Some(Self { peer, revision: 0, presence: None })
+        Some(Self::unlisted(Peer { id: saved.id, url: saved.url.parse().ok()? }))
     }
 }

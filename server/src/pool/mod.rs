@@ -8,15 +8,19 @@ mod directory;
 mod etcd;
 mod http;
 mod ledger;
+mod liveness;
 mod membership;
 mod peers;
 mod placement;
 mod reaper;
 mod records;
+mod rivalry;
+mod succession;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -24,6 +28,7 @@ pub use http::Tls;
 pub use ledger::{Claimed, Settled, Turn};
 pub use peers::{CLAIM_HEADER, PING_PATH, SERVER_HEADER};
 pub use records::{Attempt, Claim, Lost, Peer};
+pub use rivalry::TENURE_PATH;
 
 use crate::jobs::{JobError, Place, Registry, Summary};
 use crate::reactor;
@@ -69,13 +74,15 @@ pub struct Member {
     /// The same etcd, on connections that no storm of requests can queue for.
     pulse: Etcd,
     keys: Keys,
-    lease_seconds: u64,
+    lost_after: Duration,
+    job_idle: Duration,
     /// Why the last heartbeat failed, if it did.
     trouble: Mutex<Option<Outage>>,
     /// The servers as etcd last listed them. It is empty until etcd has been reached.
     roster: Mutex<Vec<Listed>>,
     amnesia: Mutex<Option<Amnesia>>,
     is_cut_off: AtomicBool,
+    last_in_standing: Mutex<Instant>,
     /// The present lease, or 0.
     lease: AtomicU64,
     /// Locked while it is being written, so that an older one cannot overtake a newer.
@@ -103,20 +110,23 @@ impl Member {
             }
             None => (fresh_id(), Vec::new()),
         };
+        let etcd = Etcd::new(&settings.pool.etcd, &tls);
         Self {
             me: Peer { id, url },
-            etcd: Etcd::new(&settings.pool.etcd, tls.clone()),
-            pulse: Etcd::new(&settings.pool.etcd, tls.clone()),
+            pulse: etcd.twin(&tls),
+            etcd,
             tls,
             forwarded: AtomicU64::new(0),
             jobs_lost: AtomicU64::new(0),
             home,
             keys: Keys::new(&settings.pool.prefix),
-            lease_seconds: settings.pool.lost_after.as_secs_f64().ceil() as u64,
+            lost_after: settings.pool.lost_after,
+            job_idle: settings.job_idle,
             trouble: Mutex::new(None),
             roster: Mutex::new(roster),
             amnesia: Mutex::new(None),
             is_cut_off: AtomicBool::new(false),
+            last_in_standing: Mutex::new(Instant::now()),
             lease: AtomicU64::new(0),
             announced: Default::default(),
             ledger: Ledger::default(),

@@ -1,7 +1,6 @@
 //! Asking another server of the pool.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hyper::body::Bytes;
@@ -9,7 +8,8 @@ use hyper::{Request, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::http::Origin;
+use super::http::{Knock, Origin};
+use super::membership::Listed;
 use super::{Member, Outage, Peer};
 
 /// Has the id of the server that a request is meant for, which answers for its own jobs alone.
@@ -43,15 +43,19 @@ impl Member {
         patience: Duration,
     ) -> Result<Response<Bytes>, Outage> {
         let fail = |cause| peer.failed(cause);
-        let id = peer.id.as_str().try_into().map_err(|_| fail("its id is not valid".into()))?;
-        request.headers_mut().insert(SERVER_HEADER, id);
-        let new = || Arc::new(Origin::new(peer.url.clone(), self.tls.clone()));
-        let origin = self.origins.lock().entry(peer.url.clone()).or_insert_with(new).clone();
+        let origin = self.address(peer, &mut request)?;
         let response = origin.send(&request, patience).await.map_err(fail)?;
         if response.status() == StatusCode::MISDIRECTED_REQUEST {
             return Err(fail("it has restarted, or that address leads to another server".into()));
         }
         Ok(response)
+    }
+
+    fn address(&self, peer: &Peer, request: &mut Request<Bytes>) -> Result<Arc<Origin>, Outage> {
+        let id = peer.id.parse().map_err(|_| peer.failed("its id is not valid".into()))?;
+        request.headers_mut().insert(SERVER_HEADER, id);
+        let new = || Arc::new(Origin::new(peer.url.clone(), self.tls.clone()));
+        Ok(self.origins.lock().entry(peer.url.clone()).or_insert_with(new).clone())
     }
 
     /// Asks them all at once. Dropping the answers calls off those that have not come.
@@ -73,8 +77,7 @@ impl Member {
 
     /// Those that answer, and whether each counts this server as one of the pool.
     pub(super) async fn ping(self: &Arc<Self>, peers: Vec<Peer>) -> Vec<(Peer, bool)> {
-        let request = Request::get(PING_PATH).body(Bytes::new()).expect("the path is ours");
-        let answers = self.canvass(peers, &request).join_all().await.into_iter();
+        let answers = self.canvass(peers, &ping()).join_all().await.into_iter();
         let pongs = answers.filter_map(|(peer, answer)| {
             let pong: Pong = serde_json::from_slice(answer.ok()?.body()).ok()?;
             Some((peer, pong.servers.contains(&self.me.id)))
@@ -82,8 +85,21 @@ impl Member {
         pongs.collect()
     }
 
-    /// Whether the pool may have given this server's jobs up for lost, with no way to tell it so.
-    pub fn is_cut_off(&self) -> bool {
-        self.is_cut_off.load(Relaxed) && self.etcd().is_err()
+    pub(super) async fn knock(&self, servers: Vec<Listed>) -> Vec<(Listed, Knock)> {
+        let knock = |server: Listed| {
+            let mut request = ping();
+            let origin = self.address(&server.peer, &mut request);
+            async move {
+                match origin {
+                    Ok(origin) => (server, origin.knock(&request).await),
+                    Err(_) => (server, Knock::Gone),
+                }
+            }
+        };
+        servers.into_iter().map(knock).collect::<JoinSet<_>>().join_all().await
     }
+}
+
+fn ping() -> Request<Bytes> {
+    Request::get(PING_PATH).body(Bytes::new()).expect("the path is ours")
 }

@@ -3,29 +3,30 @@
 //! Servers of different releases share these, so no name may change and a new field needs
 //! `#[serde(default)]`. If a reader would go wrong by ignoring it, it also needs a new [`FORMAT`].
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::jobs::{Place, Summary};
+use crate::jobs::{EndReason, Place, Summary};
 use crate::settings::Url;
 
 const FORMAT: &str = "v1";
 
-/// The four prefixes, each ending with a slash.
+/// The prefixes, each ending with a slash.
 pub struct Keys {
     pub servers: String,
     pub alive: String,
     pub jobs: String,
     pub lost: String,
+    predecessors: String,
 }
 
 impl Keys {
     pub fn new(prefix: &str) -> Self {
         let under = |folder| format!("{}/{FORMAT}/{folder}/", prefix.trim_end_matches('/'));
         let [servers, alive, jobs, lost] = ["servers", "alive", "jobs", "lost"].map(under);
-        Self { servers, alive, jobs, lost }
+        Self { servers, alive, jobs, lost, predecessors: under("predecessors") }
     }
 
     pub fn server(&self, id: &str) -> String {
@@ -43,6 +44,10 @@ impl Keys {
 
     pub fn job(&self, (name, tenant): &Place) -> String {
         self.jobs_of(tenant) + name
+    }
+
+    pub fn predecessor(&self, (name, tenant): &Place) -> String {
+        format!("{}{tenant}/{name}", self.predecessors)
     }
 
     pub fn place_of(&self, job_key: &str) -> Option<Place> {
@@ -80,9 +85,22 @@ pub struct Claim {
     pub server: Peer,
     /// Missing between the claim and the creation.
     pub attempt: Option<Attempt>,
+    /// In Unix time, by that server's clock.
+    #[serde(default)]
+    since_micros: u64,
 }
 
 impl Claim {
+    pub fn new(server: Peer, attempt: Option<Attempt>) -> Self {
+        let since = attempt.as_ref().map(|it| it.created_micros);
+        Self { server, attempt, since_micros: since.unwrap_or_else(|| micros(SystemTime::now())) }
+    }
+
+    /// Whether an attempt on its server was made under it. Others may have followed an older one.
+    pub fn covers(&self, attempt: &Attempt) -> bool {
+        attempt.created_micros >= self.since_micros
+    }
+
     pub fn id(&self) -> Option<&str> {
         self.attempt.as_ref().map(Attempt::id)
     }
@@ -116,8 +134,19 @@ impl Attempt {
         self.text("tenant")
     }
 
+    pub fn is_of(&self, (name, tenant): &Place) -> bool {
+        self.name() == name && self.tenant() == tenant
+    }
+
     pub fn is_live(&self) -> bool {
         self.text("state") == "running"
+    }
+
+    /// How long ago it ended, if that was to make way for another.
+    pub fn replaced_for(&self) -> Option<Duration> {
+        let ended = humantime::parse_rfc3339(self.text("ended_at")).ok()?;
+        let is_replaced = self.text("end_reason") == EndReason::Replaced.label();
+        is_replaced.then(|| ended.elapsed().unwrap_or_default())
     }
 
     fn text(&self, field: &str) -> &str {
@@ -127,7 +156,10 @@ impl Attempt {
 
 impl From<Summary> for Attempt {
     fn from(job: Summary) -> Self {
-        let created = job.created_at.0.duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { created_micros: created.as_micros() as u64, job: serde_json::json!(job) }
+        Self { created_micros: micros(job.created_at.0), job: serde_json::json!(job) }
     }
+}
+
+fn micros(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }

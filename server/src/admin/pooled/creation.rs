@@ -36,7 +36,7 @@ struct Order {
 impl Errand<'_> {
     pub(super) async fn create(&self, name: &str) -> Result<Reply, Reply> {
         let order = self.order(name)?;
-        if let Some(job) = order.join(self.member).await? {
+        if let Some(job) = self.join_here(&order).await? {
             return Ok(self.show(job, false));
         }
         self.step_aside()?;
@@ -67,16 +67,28 @@ impl Errand<'_> {
                 Ok(prospect) => prospect,
                 Err(outage) => return self.join_without_etcd(order, &outage).await,
             };
-            if let Some(claim) = &prospect.claim
-                && let Some(reply) = self.ask(&claim.server, order, None).await?
-            {
-                return Ok((reply, claim.server.clone()));
+            let mut last = None;
+            if let Some(claim) = &prospect.claim {
+                if let Some(reply) = self.ask(&claim.server, order, None).await? {
+                    return Ok((reply, claim.server.clone()));
+                }
+                last = self.last_on(&claim.server, &order.place).await?;
+                last.take_if(|attempt| !claim.covers(attempt));
             }
-            if prospect.claim.is_none()
-                && self.member.claims_may_be_missing()
-                && let Some(joined) = self.join_anywhere(order).await?
-            {
-                return Ok(joined);
+            if self.member.claims_may_be_missing() {
+                match self.last_anywhere(&order.place, self.member.etcd_has_lost_records()).await? {
+                    Some((attempt, server)) if attempt.is_live() => {
+                        if let Some(reply) = self.ask(&server, order, None).await? {
+                            return Ok((reply, server));
+                        }
+                        races += 1;
+                        continue;
+                    }
+                    found => last = found.map(|(attempt, _)| attempt).or(last),
+                }
+            }
+            if let Some(last) = &last {
+                self.member.bequeath(&order.place, last, prospect.revision).await?;
             }
             order.check_quota(prospect.other_jobs + 1)?;
             let weight = jobs::weight(order.request.options.ranks, 0);
@@ -103,19 +115,26 @@ impl Errand<'_> {
         reply.ok_or_else(|| Reply::error(ABSENT, "the job is not on this server"))
     }
 
+    /// Asks every server, in place of etcd.
     async fn join_without_etcd(
         &self,
         order: &Order,
         outage: &Outage,
     ) -> Result<(Reply, Peer), Reply> {
-        let joined = self.join_anywhere(order).await?;
-        joined.ok_or_else(|| unavailable(format!("no job can be created while {outage}")))
+        if let Some((attempt, server)) = self.last_anywhere(&order.place, false).await?
+            && attempt.is_live()
+            && let Some(reply) = self.ask(&server, order, None).await?
+        {
+            return Ok((reply, server));
+        }
+        Err(unavailable(format!("no job can be created while {outage}")))
     }
 
-    /// Asks every server, in place of etcd.
-    async fn join_anywhere(&self, order: &Order) -> Result<Option<(Reply, Peer)>, Reply> {
-        let Some(server) = self.find_live(&order.place.0).await else { return Ok(None) };
-        Ok(self.ask(&server, order, None).await?.map(|reply| (reply, server)))
+    async fn join_here(&self, order: &Order) -> Result<Option<Summary>, Reply> {
+        if !self.may_have_name(&order.place).await? {
+            return Ok(None);
+        }
+        Ok(order.join(self.member).await?)
     }
 
     /// Joins the job on `server` or, given the revision of its record, creates it there. `None`
@@ -142,7 +161,7 @@ impl Errand<'_> {
         order: &Order,
         revision: Option<u64>,
     ) -> Result<Option<Reply>, Reply> {
-        if let Some(job) = order.join(self.member).await? {
+        if let Some(job) = self.join_here(order).await? {
             return Ok(Some(self.show(job, false)));
         }
         self.step_aside()?;
@@ -182,15 +201,22 @@ impl Order {
         turn: Turn,
         revision: Option<u64>,
     ) -> Result<Option<(Summary, bool)>, JobError> {
+        if member.is_contested(&self.place) {
+            let message = "an earlier attempt of the job still runs on this server";
+            return revision.map_or(Ok(None), |_| Err(JobError::Unavailable(message.into())));
+        }
         // Whoever had the turn before may have made it.
         if let Some(job) = self.join(&member).await? {
             return Ok(Some((job, false)));
         }
         let Some(revision) = revision else { return Ok(None) };
-        let Claimed::Among(jobs) = member.claim(&turn, revision).await? else { return Ok(None) };
+        let Claimed::Won { jobs, predecessor } = member.claim(&turn, revision).await? else {
+            return Ok(None);
+        };
         let created = member.at_home(move |registry| {
             self.check_quota(jobs)?;
-            self.aim(|target| registry.create(target, &self.request))
+            let request = self.request.succeeding(predecessor.as_ref().map(|it| &it.job))?;
+            self.aim(|target| registry.create(target, &request))
         });
         let created = created.await;
         // The claim stands, so the job is good even if etcd has gone away since.

@@ -25,7 +25,7 @@ use super::http::Visitor;
 use super::reply::Reply;
 use super::routes;
 use crate::jobs::{Caller, JobError, Tenant};
-use crate::pool::{Member, PING_PATH, Peer, SERVER_HEADER};
+use crate::pool::{Member, PING_PATH, Peer, SERVER_HEADER, TENURE_PATH};
 
 /// For the whole of a request. The Python package waits 10 s.
 const DEADLINE: Duration = Duration::from_secs(9);
@@ -61,6 +61,12 @@ pub async fn handle(request: Request<Bytes>, local: IpAddr, visitor: &Visitor) -
     match member {
         Some(member) if addressee.is_some() && path == PING_PATH => {
             Reply::json(StatusCode::OK, &member.pong())
+        }
+        Some(member) if addressee.is_some() && path.starts_with(TENURE_PATH) => {
+            let (tenant, name) = path[TENURE_PATH.len()..].split_once('/').unwrap_or_default();
+            let tenure = member.tenure((name.into(), tenant.into()));
+            let tenure = visitor.place.keep_during(tenure).await;
+            tenure.map_or_else(Reply::from, |it| Reply::json(StatusCode::OK, &it))
         }
         Some(member) if is_about_jobs(path) => {
             let late = |_| unavailable("the pool did not answer in time");

@@ -11,9 +11,9 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Errand, unavailable};
+use super::{Errand, FORWARDING_TIMEOUT, unavailable};
 use crate::admin::reply::Reply;
-use crate::jobs::{Caller, Diagnosis, JobError, Target};
+use crate::jobs::{Caller, Diagnosis, JobError, Place, Target};
 use crate::pool::{Attempt, Lost, Peer};
 use crate::settings::Url;
 
@@ -39,20 +39,25 @@ struct Sightings {
 
 impl Errand<'_> {
     pub(super) async fn search(&self, name: &str) -> Result<Reply, Reply> {
+        let (id, place) = (self.query.id.as_deref(), (name.into(), self.tenant().name.clone()));
         let here = self.attempts_here(name).await?;
-        if here.iter().any(|attempt| self.is_surely_meant(attempt)) {
+        if here.iter().any(|attempt| self.is_surely_meant(attempt))
+            && (id.is_some() || self.may_have_name(&place).await?)
+        {
             return Ok(self.answer_here().await);
         }
         self.step_aside()?;
-        let id = self.query.id.as_deref();
         if let Some(server) = id.and_then(|id| self.member.recall(id)) {
             return self.answer_at(&server).await;
         }
-        let claim = self.member.claim_on(&(name.into(), self.tenant().name.clone())).await;
+        let claim = self.member.claim_on(&place).await;
         if let Ok((Some(claim), _)) = &claim
-            && id.zip(claim.id()).is_none_or(|(asked, claimed)| asked == claimed)
+            && id.is_none_or(|id| claim.id() == Some(id))
         {
-            return self.answer_at(&claim.server).await;
+            let reply = self.answer_at(&claim.server).await?;
+            if reply.status != StatusCode::NOT_FOUND || !self.member.claims_may_be_missing() {
+                return Ok(reply);
+            }
         }
 
         let Sightings { mut found, silence } = self.look_everywhere(name).await?;
@@ -82,13 +87,48 @@ impl Errand<'_> {
         }
     }
 
-    /// The server that has the caller's own live job of this name, if one answers.
-    pub(super) async fn find_live(&self, name: &str) -> Option<Peer> {
-        let found = self.look_everywhere(name).await.ok()?.found;
-        match found.into_iter().find(|(attempt, _)| self.is_surely_meant(attempt))? {
-            (_, Whereabouts::On(server)) => Some(server),
-            (_, Whereabouts::LostWith(_)) => None,
+    /// False if there is a job here whose name the pool has given to another.
+    pub(super) async fn may_have_name(&self, place: &Place) -> Result<bool, Reply> {
+        let at = place.clone();
+        if self.member.is_unverified(place)
+            && self.member.at_home(move |jobs| jobs.at(&at).is_some()).await?
+        {
+            self.step_aside()?;
+            self.member.verify(place).await;
         }
+        Ok(!self.member.is_contested(place))
+    }
+
+    /// The job's live attempt or else its latest, from asking every server. With `is_strict`, a
+    /// server that does not say is taken to have it.
+    pub(super) async fn last_anywhere(
+        &self,
+        place: &Place,
+        is_strict: bool,
+    ) -> Result<Option<(Attempt, Peer)>, Reply> {
+        let Sightings { found, silence } = self.look_everywhere(&place.0).await?;
+        let found = found.into_iter().filter_map(|(attempt, whereabouts)| match whereabouts {
+            Whereabouts::On(server) if attempt.is_of(place) => Some((attempt, server)),
+            _ => None,
+        });
+        let last = found.max_by_key(|(it, _)| (it.is_live(), it.created_micros));
+        let is_live = last.as_ref().is_some_and(|(it, _)| it.is_live());
+        silence.filter(|_| is_strict && !is_live).map_or(Ok(last), Err)
+    }
+
+    /// The job's last attempt on `server`.
+    pub(super) async fn last_on(
+        &self,
+        server: &Peer,
+        place: &Place,
+    ) -> Result<Option<Attempt>, Reply> {
+        let attempts = if server.id == self.member.me.id {
+            self.attempts_here(&place.0).await?
+        } else {
+            let reply = self.forward(server, self.inquiry(&place.0)?, FORWARDING_TIMEOUT).await?;
+            reply.parse::<Attempts>().map_err(|cause| server.failed(cause))?.attempts
+        };
+        Ok(attempts.into_iter().filter(|it| it.is_of(place)).max_by_key(|it| it.created_micros))
     }
 
     pub(super) async fn tell_attempts(&self, name: &str) -> Result<Reply, Reply> {

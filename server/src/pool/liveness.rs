@@ -1,0 +1,165 @@
+//! Telling a dead server from one that is swamped or cut off, and knowing when this one is.
+//!
+//! A lease that has run out is not enough: every lease runs out when the way to etcd is cut, and
+//! those servers' jobs are well. The others knock at its admin address, and how long they wait
+//! depends on what they meet there.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::etcd::{Condition, Revision, Step};
+use super::http::Knock;
+use super::membership::Listed;
+use super::{Member, Outage};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// Long enough for a server that does reach the suspect to say so.
+const UNREACHABLE_MIN: Duration = Duration::from_secs(4);
+/// Times `lost_after`. There is a limit since a proxy may be what takes the connections.
+const SILENT_LEASES_MAX: u32 = 30;
+
+/// Servers with no lease, by id.
+#[derive(Default)]
+struct Suspects(HashMap<String, Suspect>);
+
+#[derive(Clone, Copy)]
+struct Suspect {
+    /// Of its record, which is written again whenever any server hears from it.
+    revision: Revision,
+    since: Instant,
+    last_listened: Instant,
+}
+
+impl Suspects {
+    fn is_dead(&mut self, server: &Listed, knock: Knock, lease: Duration, now: Instant) -> bool {
+        let fresh = Suspect { revision: server.revision, since: now, last_listened: now };
+        let suspect = self.0.entry(server.peer.id.clone()).or_insert(fresh);
+        if suspect.revision != server.revision || knock == Knock::Answered {
+            *suspect = fresh;
+        }
+        match knock {
+            Knock::Answered => false,
+            Knock::Gone => true,
+            Knock::Unreachable => now - suspect.last_listened >= lease.max(UNREACHABLE_MIN),
+            Knock::Silent => {
+                suspect.last_listened = now;
+                now - suspect.since >= lease * SILENT_LEASES_MAX
+            }
+        }
+    }
+}
+
+impl Member {
+    pub(super) async fn keep_watch(self: &Arc<Self>) {
+        let mut suspects = Suspects::default();
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            if self.etcd().is_err() {
+                suspects.0.clear();
+                self.check_for_isolation().await;
+                continue;
+            }
+            self.is_cut_off.store(false, Relaxed);
+            if let Err(error) = self.examine(&mut suspects).await {
+                tracing::warn!(%error, "cannot look into a server with no lease for now");
+            }
+            self.recover();
+        }
+    }
+
+    async fn examine(self: &Arc<Self>, suspects: &mut Suspects) -> Result<(), Outage> {
+        let has_lapsed = |it: &Listed| it.presence.is_none() && it.peer.id != self.me.id;
+        let mut servers = Vec::new();
+        if self.roster.lock().iter().any(has_lapsed) {
+            servers = self.read_roster(&self.etcd).await?;
+            servers.retain(has_lapsed);
+        }
+        servers.extend(self.unlisted().into_iter().map(Listed::unlisted));
+        suspects.0.retain(|id, _| servers.iter().any(|it| it.peer.id == *id));
+
+        for (server, knock) in self.knock(servers).await {
+            if suspects.is_dead(&server, knock, self.lost_after, Instant::now()) {
+                self.stop_awaiting(&server.peer);
+                if server.is_in_etcd() {
+                    self.strike_off(&server).await?;
+                }
+            } else if knock == Knock::Answered && server.is_in_etcd() {
+                self.vouch_for(&server).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A new revision keeps a server that cannot reach this one from striking it off.
+    async fn vouch_for(&self, server: &Listed) -> Result<(), Outage> {
+        let key = self.keys.server(&server.peer.id);
+        let is_still_there = [Condition::Unchanged(&key, server.revision)];
+        self.etcd.transact(&is_still_there, &[Step::put(&key, &server.peer, 0)]).await.map(drop)
+    }
+
+    /// An outage of etcd looks just like being cut off, except that the others still answer.
+    async fn check_for_isolation(self: &Arc<Self>) {
+        let (others, asked) = (self.others_last_known(), Instant::now());
+        let is_alone = others.is_empty();
+        let pongs = self.ping(others).await;
+        let is_known = !pongs.is_empty() && pongs.iter().all(|(_, knows_us)| *knows_us);
+        let is_cut_off = !is_alone && !is_known;
+        if !is_cut_off {
+            self.note_standing(asked);
+        }
+        if !self.is_cut_off.swap(is_cut_off, Relaxed) && is_cut_off {
+            tracing::error!(target: "lifecycle", "cut off from the pool");
+        }
+    }
+
+    /// The pool counted this server as one of its own at some time after `asked`.
+    pub(super) fn note_standing(&self, asked: Instant) {
+        let mut last = self.last_in_standing.lock();
+        *last = asked.max(*last);
+    }
+
+    /// Whether the pool may have given this server's jobs up for lost, without its knowing. The
+    /// clock tells a process that has been stalled, before any heartbeat can.
+    pub fn is_cut_off(&self) -> bool {
+        let safe_for = self.lost_after + self.lost_after.max(UNREACHABLE_MIN);
+        (self.is_cut_off.load(Relaxed) && self.etcd().is_err())
+            || self.last_in_standing.lock().elapsed() >= safe_for
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Knock::{Answered, Gone, Silent, Unreachable};
+    use super::*;
+    use crate::pool::Peer;
+
+    /// Each knock has its second, and the revision of the server's record.
+    fn second_of_death(knocks: &[(u64, Revision, Knock)]) -> Option<u64> {
+        let (mut suspects, start) = (Suspects::default(), Instant::now());
+        let peer = Peer { id: "a".into(), url: "http://node:1".parse().unwrap() };
+        let fatal = knocks.iter().find(|&&(second, revision, knock)| {
+            let server = Listed { peer: peer.clone(), revision, presence: None };
+            let now = start + Duration::from_secs(second);
+            suspects.is_dead(&server, knock, Duration::from_secs(10), now)
+        });
+        fatal.map(|(second, ..)| *second)
+    }
+
+    #[test]
+    fn patience_depends_on_what_a_knock_meets() {
+        assert_eq!(second_of_death(&[(0, 1, Gone)]), Some(0));
+        assert_eq!(second_of_death(&[0, 9, 10].map(|at| (at, 1, Unreachable))), Some(10));
+        assert_eq!(second_of_death(&[0, 299, 300].map(|at| (at, 1, Silent))), Some(300));
+        assert_eq!(second_of_death(&[0, 9999].map(|at| (at, 1, Answered))), None);
+    }
+
+    #[test]
+    fn any_sign_of_life_starts_the_wait_again() {
+        for sign in [(9, 1, Answered), (9, 1, Silent), (9, 2, Unreachable)] {
+            let [early, due] = [18, 19].map(|at| (at, sign.1, Unreachable));
+            assert_eq!(second_of_death(&[(0, 1, Unreachable), sign, early, due]), Some(19));
+        }
+    }
+}
