@@ -53,7 +53,7 @@ def test_the_sysctl_file_satisfies_the_host_check(sandbox):
 def test_the_example_settings_work_with_every_line_turned_on(sandbox, tmp_path):
     config = tmp_path / "muster.toml"
     config.write_text(re.sub(r"(?m)^#(?=\S)", "", (DEPLOY / "muster.toml").read_text()))
-    for holder in ("operator", "vision"):
+    for holder in ("operator", "metrics", "vision"):
         (tmp_path / f"{holder}.token").write_text(f"of-{holder}")
     authority = Authority(tmp_path, "pool")
     identity = authority.issue("server", "subjectAltName=IP:127.0.0.1")

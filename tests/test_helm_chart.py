@@ -128,7 +128,8 @@ class Pod:
             case {"configMap": {"name": name}}:
                 return release["ConfigMap", name]["data"]
             case {"secret": {"name": "muster-tokens"}}:
-                return {f"{it}.token": f"of-{it}" for it in ("operator", "vision.eu", "new")}
+                holders = ("operator", "metrics", "vision.eu", "new")
+                return {f"{it}.token": f"of-{it}" for it in holders}
             case {"secret": {"name": "muster-tls"}}:
                 ours = self.authority.issue("pod", f"subjectAltName=DNS:localhost,IP:{POD_IP}")
                 paths = zip(
@@ -171,6 +172,9 @@ def test_a_release_with_every_option_serves_and_drains(render, sandbox, tmp_path
 
     clients, _ = release["NetworkPolicy", "muster"]["spec"]["ingress"]
     assert any(it["port"] <= job["port"] <= it.get("endPort", 0) for it in clients["ports"])
+    [scrape] = release["ServiceMonitor", "muster"]["spec"]["endpoints"]
+    key = scrape["authorization"]["credentials"]["key"]
+    assert f'metrics_token_file = "{key}"' in release["ConfigMap", "muster"]["data"]["muster.toml"]
     wanted = release["ServiceMonitor", "muster"]["spec"]["selector"]["matchLabels"].items()
     services = [it["metadata"] for (kind, _), it in release.items() if kind == "Service"]
     assert [it["name"] for it in services if wanted <= it["labels"].items()] == ["muster-pods"]

@@ -31,6 +31,7 @@ PANELS = [
 ]
 CONFIG = """
 operator_token = "of-the-operator"
+metrics_token = "of-prometheus"
 stuck_after = "1ms"
 tenants.vision = { token = "of-vision", jobs_max = 1 }
 """
@@ -55,7 +56,7 @@ def prometheus(server, tmp_path_factory):
     api = JobApi(server, "of-vision")
     job = api.create("train-7", ranks=256)
     address = (job["host"], job["port"])
-    with Prometheus(tmp_path_factory.mktemp("data"), api.endpoint, "of-the-operator") as prometheus:
+    with Prometheus(tmp_path_factory.mktemp("data"), api.endpoint, "of-prometheus") as prometheus:
         prometheus.await_scrape()
         run(binary("bench"), "--ranks", 256, "--target", "{}:{}".format(*address))
         with socket.create_connection(address, PATIENCE_SECONDS) as stranger:
@@ -101,7 +102,7 @@ def test_the_committed_dashboards_are_what_the_generator_writes(tmp_path):
 
 def test_promtool_has_nothing_to_say_about_the_metrics(server, prometheus):
     url = "http://{}:{}/metrics".format(*server.admin)
-    scrape = urllib.request.Request(url, headers={"Authorization": "Bearer of-the-operator"})
+    scrape = urllib.request.Request(url, headers={"Authorization": "Bearer of-prometheus"})
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = direct.open(scrape, timeout=PATIENCE_SECONDS).read()
     assert b"muster_tenant_quota{" in page

@@ -228,7 +228,7 @@ def test_a_lost_jobs_next_attempt_keeps_its_limits(pool):
 def test_tenants_are_kept_apart_and_jobs_max_counts_the_whole_pool(pool, tmp_path):
     config = tmp_path / "muster.toml"
     tenants = (f'[tenants.{name}]\ntoken = "{name}"\njobs_max = 4\n' for name in ("red", "blue"))
-    config.write_text('operator_token = "operator"\n' + "".join(tenants))
+    config.write_text('operator_token = "operator"\nmetrics_token = "reader"\n' + "".join(tenants))
     servers = pool(f"--config={config}")
 
     replies = at_once([(servers[n % 3], "PUT", f"/jobs/j{n}", {}) for n in range(12)], "red")
@@ -250,6 +250,9 @@ def test_tenants_are_kept_apart_and_jobs_max_counts_the_whole_pool(pool, tmp_pat
     assert ask(servers[2], "PUT", f"/jobs/{first}", "blue")[0] == 201
     for server in servers:
         assert ask(server, "GET", "/jobs/room")[0] == 401
+        for method, path in (("GET", "/jobs"), ("PUT", "/jobs/room"), ("GET", "/pool/jobs/room")):
+            assert ask(server, method, path, "reader")[0] == 403
+        assert ask(server, "GET", "/pool/names/red/room", "blue")[0] == 404
         assert ask(server, "GET", "/jobs/room/why", "blue")[0] == 404
         assert list(JobApi(server, "blue").leased()) == [first]
         assert ask(server, "GET", "/jobs/room", "operator")[1]["tenant"] == "red"

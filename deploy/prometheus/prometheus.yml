@@ -9,7 +9,7 @@ scrape_configs:
   - job_name: muster
     # A job's start is over in seconds.
     scrape_interval: 5s
-    # A copy of the operator's token. Without it, no series names a job or a tenant.
+    # A copy of the server's metrics_token. Without it, no series names a job or a tenant.
     authorization:
       credentials_file: muster.token
     # For a server with admin_tls:

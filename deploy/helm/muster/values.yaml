@@ -12,8 +12,9 @@ etcd:
   # their own settings.etcd_prefix.
   urls: []
 
-# A Secret of yours, by default RELEASE-tokens. It has the key operator.token, and NAME.token for
-# each tenant. Its keys are files beside muster.toml, so a tenant's client_ca can be one too.
+# A Secret of yours, by default RELEASE-tokens. It has the keys operator.token, metrics.token for
+# Prometheus, and NAME.token for each tenant. Its keys are files beside muster.toml, so a tenant's
+# client_ca can be one too.
 tokensSecret: ""
 
 # Each is a [tenants.NAME] table, as in `vision: {jobs_max: 100, bytes_max: 4GiB}`.

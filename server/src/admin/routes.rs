@@ -35,6 +35,7 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
         "/metrics" if reads => {
             // With no token it names no tenant and no job, so anyone may read it.
             let caller = match request.headers().contains_key(AUTHORIZATION) {
+                true if has_metrics_token(state, request) => Some(Caller::Operator),
                 true => Some(authenticate(state, request)?),
                 false => state.jobs.tenants.identify(None),
             };
@@ -60,16 +61,28 @@ pub fn handle(state: &State, request: &Request<Bytes>, local: IpAddr) -> Result<
 }
 
 pub fn authenticate(state: &State, request: &Request<Bytes>) -> Result<Caller, Reply> {
-    let token = request.headers().get(AUTHORIZATION).and_then(|header| {
-        let (scheme, token) = header.as_bytes().split_at_checked("Bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
-    });
+    if has_metrics_token(state, request) {
+        let cause = "this token may only read /metrics";
+        tracing::warn!(cause, "admin request refused");
+        return Err(Reply::error(StatusCode::FORBIDDEN, cause));
+    }
+    let token = bearer(request);
     state.jobs.tenants.identify(token).ok_or_else(|| {
         let cause =
             if token.is_some() { "the token is not known" } else { "this server needs a token" };
         tracing::warn!(cause, "admin request refused");
         Reply::error(StatusCode::UNAUTHORIZED, cause)
     })
+}
+
+fn has_metrics_token(state: &State, request: &Request<Bytes>) -> bool {
+    bearer(request).is_some_and(|token| state.jobs.tenants.is_metrics_token(token))
+}
+
+fn bearer(request: &Request<Bytes>) -> Option<&[u8]> {
+    let header = request.headers().get(AUTHORIZATION)?;
+    let (scheme, token) = header.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
 }
 
 /// The admin address opens only once every job's port is bound, so there is no start-up to report.

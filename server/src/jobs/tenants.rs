@@ -62,6 +62,8 @@ impl Caller {
 pub struct Tenants {
     pub(super) server: Arc<Account>,
     pub(super) table: RwLock<Table>,
+    /// It stands for no caller, so that no route but the one that asks for it can take it.
+    metrics_token: RwLock<Option<Token>>,
 }
 
 #[derive(Default)]
@@ -74,7 +76,8 @@ pub(super) struct Table {
 impl Tenants {
     pub fn new(server: Arc<Account>) -> Self {
         let by_name = [(DEFAULT_TENANT.into(), Tenant::new(DEFAULT_TENANT, &server))].into();
-        Self { server, table: RwLock::new(Table { by_name, tokens: Vec::new() }) }
+        let table = RwLock::new(Table { by_name, tokens: Vec::new() });
+        Self { server, table, metrics_token: RwLock::default() }
     }
 
     /// Puts the settings' tenants in force. One that is left out loses its token and its
@@ -83,6 +86,7 @@ impl Tenants {
         self.server.set_limit(Resource::Bytes, Some(settings.memory_max));
         let mut table = self.table.write();
         let Table { by_name, tokens } = &mut *table;
+        self.metrics_token.write().clone_from(&settings.metrics_token);
         *tokens = settings.operator_token.iter().map(|it| (it.clone(), Caller::Operator)).collect();
         if settings.tenants.iter().all(|tenant| tenant.name != DEFAULT_TENANT) {
             by_name[DEFAULT_TENANT].set_quota(Quota::default());
@@ -108,6 +112,10 @@ impl Tenants {
         }
         let presented = presented?;
         tokens.iter().find(|(token, _)| token.matches(presented)).map(|(_, caller)| caller.clone())
+    }
+
+    pub fn is_metrics_token(&self, presented: &[u8]) -> bool {
+        self.metrics_token.read().as_ref().is_some_and(|token| token.matches(presented))
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Tenant>> {

@@ -51,6 +51,7 @@ pub(super) fn combine(file: FileSettings, overrides: &[Given]) -> Result<Setting
         standing_origins.push(&Origin::Defaults);
     }
     settings.operator_token = file.access.operator_token;
+    settings.metrics_token = file.access.metrics_token;
     settings.tenants = file.access.tenants;
     origins.extend(file.access.first_client_ca.iter().map(|origin| ("client_ca", origin)));
 

@@ -73,6 +73,8 @@ pub struct Settings {
     pub log_level: tracing::Level,
     /// Its holder sees every tenant.
     pub operator_token: Option<Token>,
+    /// Its holder reads every tenant's metrics, and nothing else.
+    pub metrics_token: Option<Token>,
     /// Sorted by name.
     pub tenants: Vec<TenantSettings>,
 }
@@ -178,6 +180,7 @@ impl Default for Settings {
             log_format: LogFormat::Text,
             log_level: tracing::Level::INFO,
             operator_token: None,
+            metrics_token: None,
             tenants: Vec::new(),
         }
     }

@@ -7,7 +7,8 @@ use super::error::{Origin, SettingsError};
 use super::file::Entry;
 use super::{Quota, TenantSettings, Token, text_file, values};
 
-pub(super) const ROOT_KEYS: [&str; 3] = ["operator_token", "operator_token_file", "tenants"];
+pub(super) const ROOT_KEYS: [&str; 5] =
+    ["operator_token", "operator_token_file", "metrics_token", "metrics_token_file", "tenants"];
 
 const TENANT_KEYS: [&str; 7] =
     ["token", "token_file", "jobs_max", "connections_max", "keys_max", "bytes_max", "client_ca"];
@@ -18,6 +19,7 @@ const NAME_BYTES_MAX: usize = 63;
 #[derive(Default)]
 pub(super) struct Access {
     pub operator_token: Option<Token>,
+    pub metrics_token: Option<Token>,
     pub tenants: Vec<TenantSettings>,
     /// The line to blame if the server turns out to have no certificate of its own.
     pub first_client_ca: Option<Origin>,
@@ -28,11 +30,20 @@ pub(super) struct Access {
 pub(super) fn read(root: Vec<Entry>) -> Result<Access, SettingsError> {
     let mut access = Access::default();
     access.operator_token = access.token(&root, "operator_token", "the operator")?;
+    access.metrics_token = access.token(&root, "metrics_token", "the metrics reader")?;
     if let Some(tenants) = root.iter().find(|entry| entry.key == "tenants") {
         for entry in tenants.fields()? {
             let tenant = access.tenant(&entry)?;
             access.tenants.push(tenant);
         }
+    }
+    if let Some(entry) = root.iter().find(|entry| entry.key.starts_with("metrics_token"))
+        && access.operator_token.is_none()
+        && access.tenants.is_empty()
+    {
+        return Err(entry.refuse(
+            "needs an operator_token or a tenant, since without them everyone is the operator",
+        ));
     }
     access.tenants.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(access)

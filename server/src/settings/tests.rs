@@ -320,6 +320,8 @@ fn a_mistake_in_the_file_names_its_line_and_cause_but_no_token() {
         ("[tenants.a]\ntoken = 's3cr3t'\nreactors = 1", 3, "move it above the first table"),
         ("[tenants.a]\ntoken = 's3cr3t'\nclient_ca = 'ca.pem'", 3, "needs tls_cert"),
         ("operator_token = 's3cr3t'\n[tenants.a]\ntoken = 's3cr3t'", 3, "same token as the oper"),
+        ("operator_token = 's3cr3t'\nmetrics_token = 's3cr3t'", 2, "same token as the oper"),
+        ("metrics_token = 's3cr3t'", 1, "needs an operator_token or a tenant"),
         ("tenants.b.token = 's3cr3t'\ntenants.a.token = 's3cr3t'", 2, "same token as tenant b"),
     ] {
         let error = Site::with(config).refusal();

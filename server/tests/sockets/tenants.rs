@@ -10,6 +10,7 @@ use crate::harness::{Api, Client, Setup, TestServer, port_of, request};
 
 in_every_setup!(
     a_tenant_cannot_list_read_hold_end_or_diagnose_anothers_job,
+    the_metrics_token_reads_every_tenants_metrics_and_does_nothing_else,
     a_quota_hits_only_the_offender_and_the_diagnosis_says_so,
     a_job_refuses_addresses_outside_its_networks,
 );
@@ -22,6 +23,7 @@ fn start(setup: Setup, quota_of_a: Quota) -> (TestServer, Api, Api) {
     let server = setup.start_with(|settings| {
         settings.tenants = vec![tenant("a", quota_of_a), tenant("b", Quota::default())];
         settings.operator_token = Token::new("operator-token").ok();
+        settings.metrics_token = Token::new("metrics-token").ok();
     });
     let admin = server.admin;
     (server, admin.api(Some("a-token")), admin.api(Some("b-token")))
@@ -70,6 +72,28 @@ fn a_tenant_cannot_list_read_hold_end_or_diagnose_anothers_job(setup: Setup) {
     assert_eq!(operator.call("DELETE", "/v1/jobs/secret", json!({})).0, 200);
     learns_nothing();
     assert_eq!(a.get("/v1/jobs/secret/why")["job"]["end_reason"], "requested");
+}
+
+fn the_metrics_token_reads_every_tenants_metrics_and_does_nothing_else(setup: Setup) {
+    let (server, a, b) = start(setup, Quota::default());
+    a.create("train", json!({ "hold": { "id": "launcher" } }));
+    b.create("train", json!({}));
+    let scraper = server.admin.api(Some("metrics-token"));
+    for tenant in ["a", "b"] {
+        assert!(scraper.metrics().contains(&format!(r#"tenant="{tenant}",job_name="train""#)));
+    }
+
+    let of_a_job = ["", "/why", "/credential", "/holds/launcher"];
+    let of_a_job = of_a_job.map(|rest| format!("/v1/jobs/train{rest}?tenant=a"));
+    let others = ["/v1/jobs", "/v1/jobs/new", "/v1/drain", "/v1/upgrade"].map(String::from);
+    for path in of_a_job.iter().chain(&others) {
+        for method in ["GET", "PUT", "POST", "DELETE"] {
+            let (status, reply) = scraper.call(method, path, json!({}));
+            let refusal = json!("this token may only read /metrics");
+            assert_eq!((status, &reply["error"]["message"]), (403, &refusal), "{method} {path}");
+        }
+    }
+    assert_eq!(a.get("/v1/jobs/train")["holds"], 1);
 }
 
 fn a_quota_hits_only_the_offender_and_the_diagnosis_says_so(setup: Setup) {

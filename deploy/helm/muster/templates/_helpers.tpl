@@ -32,6 +32,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "admin" (printf "%s:%d" .Values.listenHost (int $ports.admin))
   "job_ports" (printf "%d-%d" (int $ports.firstJob) (int $ports.lastJob))
   "operator_token_file" "operator.token"
+  "metrics_token_file" "metrics.token"
   "admin_tls" .Values.tls.admin
 }}
 {{- if .Values.tls.secret }}

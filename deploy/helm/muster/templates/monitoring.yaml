@@ -18,7 +18,7 @@ spec:
       scheme: {{ include "muster.scheme" . }}
       interval: 5s
       authorization:
-        credentials: {name: {{ include "muster.tokensSecret" . }}, key: operator.token}
+        credentials: {name: {{ include "muster.tokensSecret" . }}, key: metrics.token}
       {{- if .Values.tls.admin }}
       tlsConfig:
         serverName: {{ .Release.Name }}.{{ .Release.Namespace }}.svc
