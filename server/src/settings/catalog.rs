@@ -361,7 +361,7 @@ const POOL: &[Setting] = &[
     Setting {
         key: "lost_after",
         shape: Shape::One("TIME"),
-        help: "Report a server's jobs lost once it has been silent for this long",
+        help: "A server's lease, after which the others check whether it is dead",
         reloads: false,
         read: |s, text| values::duration(text, LEASES).map(|time| s.pool.lost_after = time),
         show: |s| show_duration(s.pool.lost_after),
