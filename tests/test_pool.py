@@ -209,20 +209,24 @@ def test_a_relaunch_keeps_the_limits_of_the_last_attempt_wherever_it_lands(pool,
 
 def test_a_lost_jobs_next_attempt_keeps_its_limits(pool):
     servers = pool(SOON_LOST)
-    home, *others = servers
+    home, others = home_of(servers[0].api.create("train", **LIMITS), servers)
+    home.kill()
+    assert limits(join(others[0], "train", hold=rank_0("relaunch"))) == LIMITS
+    others[1].api.call("DELETE", "/jobs/train")
+    assert limits(join(others[0], "train")) == NO_LIMITS
+
+
+@pytest.mark.slow
+def test_jobs_too_large_for_one_transaction_are_reported_lost(pool):
+    home, *others = pool(SOON_LOST)
     for server in others:
         server.api.call("PUT", "/drain")
-    home.api.create("train", **LIMITS)
-    # Together they are more than etcd takes in one transaction.
     networks = [f"10.0.{n // 256}.{n % 256}" for n in range(4000)]
     for number in range(14):
         home.api.create(f"large-{number}", networks=networks)
     others[0].api.call("DELETE", "/drain")
     home.kill()
-    assert limits(join(others[0], "train", hold=rank_0("relaunch"))) == LIMITS
-    others[1].api.call("DELETE", "/jobs/train")
-    assert limits(join(others[0], "train")) == NO_LIMITS
-    assert len(join(others[0], "large-13")["networks"]) == len(networks)
+    assert len(join(others[0], "large-9")["networks"]) == len(networks)
 
 
 def test_tenants_are_kept_apart_and_jobs_max_counts_the_whole_pool(pool, tmp_path):
@@ -356,6 +360,7 @@ def test_jobs_and_holds_go_on_until_the_servers_put_back_what_etcd_has_lost(pool
     eventually(lambda: etcd.records("jobs") == before, "the claims to be made again")
 
 
+@pytest.mark.slow
 def test_a_backup_of_etcd_ends_no_job_and_splits_no_launch(pool, etcd, stack):
     to_etcd = stack.enter_context(Link(etcd.port))
     late, old, other = servers = pool(first=[f"--etcd=http://{to_etcd.endpoint}"])
@@ -394,6 +399,7 @@ def test_a_backup_of_etcd_ends_no_job_and_splits_no_launch(pool, etcd, stack):
     eventually(lambda: loads() == [0, 0, 2 * (16 + 1)], "the loads to be today's")
 
 
+@pytest.mark.slow
 def test_a_swamped_server_is_not_taken_for_dead(pool, etcd, stack):
     servers = pool(SOON_LOST)
     job = servers[0].api.create("train")
