@@ -22,7 +22,7 @@ EVERYTHING = {
     "tenants": {"vision.eu": {"keys_max": 10_000_000, "bytes_max": "4GiB"}, "new": {"jobs_max": 0}},
     "settings": {"request_keys_max": 2_000_000, "standing_reset": False},
     "listenHost": "[::]",
-    "ports": {"admin": 9501, "firstJob": 9000, "lastJob": 9099},
+    "ports": {"standing": 9500, "admin": 9501, "firstJob": 9000, "lastJob": 9099},
     "tls": {"secret": "muster-tls", "admin": True},
     "seccompProfile": "muster.json",
     "sysctls": {"net.core.somaxconn": 65535},
@@ -161,6 +161,7 @@ def test_the_default_release_serves_and_drains(render, sandbox, tmp_path):
     release = render({})
     assert {kind for kind, _ in release} == {"ConfigMap", "Service", "StatefulSet"}
     assert release["Service", "muster"]["spec"]["publishNotReadyAddresses"]
+    assert 'listen = "127.0.0.1:29500"' in release["ConfigMap", "muster"]["data"]["muster.toml"]
     serve_a_job_then_stop(Pod(sandbox, release, tmp_path), "of-operator")
 
 
@@ -171,6 +172,8 @@ def test_a_release_with_every_option_serves_and_drains(render, sandbox, tmp_path
     assert "jobs_max = 0" in release["ConfigMap", "muster"]["data"]["muster.toml"]
 
     clients, _ = release["NetworkPolicy", "muster"]["spec"]["ingress"]
+    assert 'listen = "[::]:9500"' in release["ConfigMap", "muster"]["data"]["muster.toml"]
+    assert {"port": 9500} in clients["ports"]
     assert any(it["port"] <= job["port"] <= it.get("endPort", 0) for it in clients["ports"])
     [scrape] = release["ServiceMonitor", "muster"]["spec"]["endpoints"]
     key = scrape["authorization"]["credentials"]["key"]

@@ -28,7 +28,8 @@ settings:
 # "[::]" on an IPv6 cluster.
 listenHost: 0.0.0.0
 ports:
-  standing: 29500
+  # A job that takes no token, for whoever can reach the pod. Unless set, it is on loopback.
+  # standing: 29500
   admin: 29501
   # Ranks dial these on the pod's own address, so no Service lists them.
   firstJob: 20000

@@ -28,7 +28,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "muster.settings" -}}
 {{- $ports := .Values.ports }}
 {{- $ours := dict
-  "listen" (printf "%s:%d" .Values.listenHost (int $ports.standing))
+  "listen" (printf "%s:%d" ($ports.standing | empty | ternary "127.0.0.1" .Values.listenHost) (int ($ports.standing | default 29500)))
+  "job_address" .Values.listenHost
   "admin" (printf "%s:%d" .Values.listenHost (int $ports.admin))
   "job_ports" (printf "%d-%d" (int $ports.firstJob) (int $ports.lastJob))
   "operator_token_file" "operator.token"

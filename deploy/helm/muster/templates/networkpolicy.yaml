@@ -16,7 +16,9 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports:
         - {port: {{ int $ports.admin }}}
-        - {port: {{ int $ports.standing }}}
+        {{- with $ports.standing }}
+        - {port: {{ int . }}}
+        {{- end }}
         - {port: {{ int $ports.firstJob }}, endPort: {{ int $ports.lastJob }}}
     {{- end }}
     - from:

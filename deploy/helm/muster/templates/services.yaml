@@ -24,5 +24,7 @@ spec:
   selector: {{- include "muster.selector" . | nindent 4 }}
   publishNotReadyAddresses: true
   ports:
-    - {name: standing, port: {{ int .Values.ports.standing }}, targetPort: standing}
+    {{- with .Values.ports.standing }}
+    - {name: standing, port: {{ int . }}, targetPort: standing}
+    {{- end }}
     - {name: admin, port: {{ int .Values.ports.admin }}, targetPort: admin}

@@ -72,7 +72,9 @@ spec:
               value: /etc/muster/ca.crt
             {{- end }}
           ports:
-            - {name: standing, containerPort: {{ int .Values.ports.standing }}}
+            {{- with .Values.ports.standing }}
+            - {name: standing, containerPort: {{ int . }}}
+            {{- end }}
             - {name: admin, containerPort: {{ int .Values.ports.admin }}}
           readinessProbe:
             httpGet: {path: /readyz, port: admin, scheme: {{ upper $scheme }}}
