@@ -14,7 +14,7 @@ use super::nodes::Nodes;
 use super::tracker::Tracker;
 use super::{Gathering, Refusal, Tenant};
 use crate::settings::JobOptions;
-use crate::store::{Account, Charge, Resource, Store};
+use crate::store::{Account, Charge, Resource, Retired, Store};
 
 /// A store this small is freed on the spot. A larger one would hold up the reactor that reset it.
 const FREED_IN_PLACE_BYTES_MAX: u64 = 256 << 10;
@@ -58,7 +58,7 @@ pub struct Job {
 pub(super) struct Presence {
     pub store: Arc<Store>,
     /// Replaced stores, for housekeeping to free.
-    pub retired: Vec<Arc<Store>>,
+    pub retired: Vec<Arc<Retired>>,
     pub clients: usize,
     pub clients_ever: u64,
     /// The most clients at once since there were none.
@@ -221,7 +221,7 @@ impl Job {
     /// Frees replaced stores. That takes a while, so it is not for a reactor to call.
     pub fn free_retired_stores(&self) {
         let retired = std::mem::take(&mut self.presence.lock().retired);
-        drop(retired);
+        retired.iter().for_each(|store| store.free());
     }
 
     fn reset(&self, presence: &mut Presence, cause: &str) {
@@ -229,7 +229,7 @@ impl Job {
         let old = std::mem::replace(&mut presence.store, fresh);
         tracing::info!(job = self.name(), keys = old.value_count(), cause, "keys reset");
         if self.account.used(Resource::Bytes) > FREED_IN_PLACE_BYTES_MAX {
-            presence.retired.push(old);
+            presence.retired.push(Retired::new(old));
         }
         // A later check-in is the new launch's own, which came ahead of its first store request.
         let vacated = presence.vacated;

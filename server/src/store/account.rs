@@ -1,9 +1,13 @@
 //! Who pays for what. Accounts form a tree: the server, its tenants, their jobs.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Retired;
 
 /// The last eighth of the server's memory is kept for jobs that hold under 1/64 of it, so that
 /// the job that fills the server is refused before its small neighbours are.
@@ -70,6 +74,8 @@ pub struct Account {
     parent: Option<Arc<Account>>,
     used: [AtomicU64; RESOURCES],
     limits: [AtomicU64; RESOURCES],
+    /// Of this account and all below it.
+    retired: Mutex<Vec<Weak<Retired>>>,
 }
 
 impl Account {
@@ -83,7 +89,13 @@ impl Account {
 
     fn new(scope: Scope, parent: Option<Arc<Self>>) -> Arc<Self> {
         let limits = [const { AtomicU64::new(u64::MAX) }; RESOURCES];
-        Arc::new(Self { scope, parent, used: Default::default(), limits })
+        Arc::new(Self {
+            scope,
+            parent,
+            used: Default::default(),
+            limits,
+            retired: Mutex::default(),
+        })
     }
 
     /// A limit below what is in use takes nothing away; it only refuses growth.
@@ -112,7 +124,36 @@ impl Account {
     /// For the store's own entries, which are too many to carry a [`Charge`] each.
     pub(super) fn take(&self, resource: Resource, amount: usize) -> Result<(), OverQuota> {
         let amount = amount as u64;
-        self.take_for_job(resource, amount, self.used(resource).saturating_add(amount))
+        let attempt =
+            || self.take_for_job(resource, amount, self.used(resource).saturating_add(amount));
+        attempt().or_else(|refusal| {
+            self.free_retired(refusal)?;
+            attempt()
+        })
+    }
+
+    pub(super) fn note_retired(&self, store: &Arc<Retired>) {
+        for account in self.lineage() {
+            let mut retired = account.retired.lock();
+            retired.retain(|it| it.strong_count() > 0);
+            retired.push(Arc::downgrade(store));
+        }
+    }
+
+    /// Frees the retired stores that count against the account that refused, if that could help.
+    #[cold]
+    fn free_retired(&self, refusal: OverQuota) -> Result<(), OverQuota> {
+        let refuser = self.lineage().find(|account| account.scope == refusal.scope);
+        let could_help = matches!(refusal.resource, Resource::Keys | Resource::Bytes);
+        // Locked throughout, so that a second refusal waits for the room that this one makes.
+        let mut retired = refuser.filter(|_| could_help).ok_or(refusal)?.retired.lock();
+        retired.drain(..).filter_map(|it| it.upgrade()).for_each(|store| store.free());
+        Ok(())
+    }
+
+    /// This account, and those above it.
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |account| account.parent.as_deref())
     }
 
     fn take_for_job(
@@ -139,7 +180,7 @@ impl Account {
     }
 
     pub(super) fn give_back(&self, resource: Resource, amount: usize) {
-        for account in std::iter::successors(Some(self), |account| account.parent.as_deref()) {
+        for account in self.lineage() {
             account.used[resource as usize].fetch_sub(amount as u64, Relaxed);
         }
     }

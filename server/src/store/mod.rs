@@ -11,6 +11,7 @@ mod entry;
 mod handover;
 mod key;
 mod queue;
+mod retired;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub use barrier::Arrival;
 use entry::Entry;
 pub use handover::{Loader, Saver};
 pub use key::Key;
+pub use retired::Retired;
 pub use survey::{BarrierView, Parked};
 pub use value::Value;
 pub use values::Swap;

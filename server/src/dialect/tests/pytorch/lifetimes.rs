@@ -31,6 +31,23 @@ fn each_launch_starts_afresh() {
 }
 
 #[test]
+fn a_launch_is_not_refused_for_the_keys_of_the_one_before() {
+    for (resource, limit) in [(Resource::Bytes, 24 << 20), (Resource::Keys, 16)] {
+        let mut world = World::new();
+        world.job.tenant.account.set_limit(resource, Some(limit));
+        for _ in 0..3 {
+            let ranks @ [writer, _] = world.ranks();
+            world.ask(writer, request().startup_add());
+            for key in 0..14 {
+                world.send(writer, request().set(key.to_string(), vec![7; 1 << 20]).bytes());
+            }
+            assert!(world.is_open(writer), "{resource:?}");
+            ranks.into_iter().for_each(|rank| world.close(rank));
+        }
+    }
+}
+
+#[test]
 fn resets_can_be_turned_off() {
     let mut world = World::new();
     world.job.reset_between_launches(false);
