@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ahash::HashMap;
 use muster_wire::relay::CLIENTS_MAX;
 use parking_lot::Mutex;
-use slab::Slab;
 
 use crate::store::{Account, Charge, OverQuota, Resource};
 
@@ -36,11 +34,13 @@ pub struct Node {
 /// Each node has a lock of its own, so that links on different reactors do not contend.
 pub type SharedNode = Arc<Mutex<Node>>;
 
+/// Trees, so that their memory goes with the nodes that pay for it.
 #[derive(Default)]
 pub struct Nodes {
-    pub(super) linked: Slab<SharedNode>,
+    /// By place.
+    pub(super) linked: BTreeMap<usize, SharedNode>,
     /// By host: the last link that it had, until it has another.
-    pub(super) unlinked: HashMap<String, SharedNode>,
+    pub(super) unlinked: BTreeMap<String, SharedNode>,
 }
 
 impl Nodes {
@@ -54,11 +54,13 @@ impl Nodes {
         let charge = account.charge(Resource::Bytes, NODE_BYTES)?;
         self.unlinked.remove(&host);
         let node = Arc::new(Mutex::new(Node { host, seats: BTreeMap::new(), charge }));
-        Ok((node.clone(), self.linked.insert(node)))
+        let place = self.linked.last_key_value().map_or(0, |(last, _)| last.wrapping_add(1));
+        self.linked.insert(place, node.clone());
+        Ok((node, place))
     }
 
     pub fn unlink(&mut self, place: usize, now: Instant) {
-        let shared = self.linked.remove(place);
+        let Some(shared) = self.linked.remove(&place) else { return };
         let mut node = shared.lock();
         for seat in node.seats.values_mut().filter(|seat| seat.connections > 0) {
             *seat = Seat { connections: 0, left: Some(now), was_cut_off: true };
@@ -73,13 +75,13 @@ impl Nodes {
     }
 
     pub fn all(&self) -> Vec<SharedNode> {
-        self.linked.iter().map(|(_, node)| node).chain(self.unlinked.values()).cloned().collect()
+        self.linked.values().chain(self.unlinked.values()).cloned().collect()
     }
 
     /// A new launch has begun, in which nobody has left.
     pub fn forget_departures(&mut self) {
-        self.unlinked = HashMap::default();
-        for (_, node) in &self.linked {
+        self.unlinked.clear();
+        for node in self.linked.values() {
             node.lock().seats.values_mut().for_each(|seat| seat.left = None);
         }
     }

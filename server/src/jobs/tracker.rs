@@ -57,8 +57,7 @@ pub(super) struct Waiting {
 
 pub(super) struct Run {
     /// By rank. A worker that has shut down or been stopped is struck off.
-    pub members: Vec<Option<Member>>,
-    pub remaining: usize,
+    pub members: BTreeMap<usize, Member>,
     pub last_heard: Instant,
     /// False once a later start suggests that the workers are gone and their ports are others'.
     pub is_current: bool,
@@ -121,8 +120,7 @@ impl Tracker {
             wakes.push(waiting.wake);
         }
         self.run = Some(Run {
-            remaining: ring.len(),
-            members: ring.into_iter().map(|(_, it)| Some(it.member)).collect(),
+            members: ring.into_iter().map(|(_, it)| it.member).enumerate().collect(),
             last_heard: now,
             is_current: true,
             has_failed: false,
@@ -146,10 +144,9 @@ impl Tracker {
 
     pub fn shut_down(&mut self, rank: i64, who: &Identity, now: Instant) {
         if let Some((run, rank)) = self.hear(rank, who, now) {
-            run.members[rank] = None;
-            run.remaining -= 1;
+            run.members.remove(&rank);
         }
-        self.run.take_if(|run| run.remaining == 0);
+        self.run.take_if(|run| run.members.is_empty());
     }
 
     /// An error from outside the run stops nobody, and nobody is stopped twice.
@@ -158,9 +155,8 @@ impl Tracker {
         let is_first_of_its_run = !std::mem::replace(&mut run.has_failed, true);
         let mut to_stop = Vec::new();
         if stops && run.is_current && is_first_of_its_run {
-            let others = run.members.iter_mut().enumerate().filter(|(other, _)| *other != rank);
-            to_stop.extend(others.filter_map(|(_, it)| Some(it.take()?.worker.error_listener)));
-            run.remaining = 1;
+            let others = run.members.extract_if(.., |other, _| *other != rank);
+            to_stop.extend(others.map(|(_, it)| it.worker.error_listener));
         }
         Failure { is_first_of_its_run, to_stop }
     }
@@ -168,7 +164,7 @@ impl Tracker {
     /// The run and the sender's place in it, if it has one.
     fn hear(&mut self, rank: i64, who: &Identity, now: Instant) -> Option<(&mut Run, usize)> {
         let (run, rank) = (self.run.as_mut()?, usize::try_from(rank).ok()?);
-        run.members.get(rank)?.as_ref().filter(|member| member.worker.identity == *who)?;
+        run.members.get(&rank).filter(|member| member.worker.identity == *who)?;
         run.last_heard = now;
         Some((run, rank))
     }
@@ -180,7 +176,7 @@ impl Tracker {
 
     /// How many workers of the last run have not shut down, and when one was last heard from.
     pub fn unfinished(&self) -> Option<(usize, Instant)> {
-        self.run.as_ref().map(|run| (run.remaining, run.last_heard))
+        self.run.as_ref().map(|run| (run.members.len(), run.last_heard))
     }
 
     pub fn gathering(&self, ranks: Option<u32>, now: Instant) -> Option<Gathering> {

@@ -15,9 +15,6 @@ use crate::jobs::tracker::{
 use crate::snapshot::{self as saved, Bytes, Clock, Moment, Unfit};
 use crate::store::{Account, Address, Resource};
 
-/// A node's place sizes a table. No job has had this many links at once, each with a descriptor.
-const LINK_PLACES_MAX: usize = 1 << 20;
-
 impl Communicators {
     pub(super) fn save(&self, clock: Clock) -> (Vec<saved::Communicator>, Option<Moment>) {
         let Self { incomplete, last_check_in } = self;
@@ -114,8 +111,10 @@ impl Tracker {
                 })
                 .collect(),
             run: run.as_ref().map(|run| {
-                let Run { ref members, remaining, last_heard, is_current, has_failed } = *run;
-                let members = members.iter().map(|it| it.as_ref().map(Member::save)).collect();
+                let Run { ref members, last_heard, is_current, has_failed } = *run;
+                let ranks = 0..members.last_key_value().map_or(0, |(last, _)| last + 1);
+                let remaining = members.len();
+                let members = ranks.map(|rank| members.get(&rank).map(Member::save)).collect();
                 let last_heard = clock.save(last_heard);
                 saved::Run { members, remaining, last_heard, is_current, has_failed }
             }),
@@ -142,11 +141,15 @@ impl Tracker {
         for saved::Answer { ticket, rank, listener } in answers {
             tracker.answers.insert(Ticket(ticket), Successor { rank, listener });
         }
-        if let Some(saved::Run { members, remaining, last_heard, is_current, has_failed }) = run {
-            let restore = |it: Option<_>| it.map(|it| Member::restore(it, account)).transpose();
-            let members = members.into_iter().map(restore).collect::<Result<_, _>>()?;
+        if let Some(saved::Run { members, remaining: _, last_heard, is_current, has_failed }) = run
+        {
+            let restore = |(rank, it): (_, Option<_>)| {
+                Some(Member::restore(it?, account).map(|it| (rank, it)))
+            };
+            let members = members.into_iter().enumerate().filter_map(restore);
+            let members = members.collect::<Result<_, _>>()?;
             let last_heard = clock.load(last_heard);
-            tracker.run = Some(Run { members, remaining, last_heard, is_current, has_failed });
+            tracker.run = Some(Run { members, last_heard, is_current, has_failed });
         }
         Ok(tracker)
     }
@@ -176,7 +179,7 @@ impl Member {
 impl Nodes {
     pub(super) fn save(&self, clock: Clock) -> Vec<saved::Node> {
         let Self { linked, unlinked } = self;
-        let linked = linked.iter().map(|(place, node)| (Some(place), node));
+        let linked = linked.iter().map(|(&place, node)| (Some(place), node));
         let all = linked.chain(unlinked.values().map(|node| (None, node)));
         all.map(|(place, node)| {
             let Node { host, seats, charge: _ } = &*node.lock();
@@ -203,7 +206,6 @@ impl Nodes {
             let node =
                 Arc::new(Mutex::new(Node { host: host.clone(), seats: seats.collect(), charge }));
             match place {
-                Some(LINK_PLACES_MAX..) => return Err(Unfit("a relay's node is out of place")),
                 Some(place) => linked.push((place, node)),
                 None => unlinked.push((host, node)),
             }
@@ -212,6 +214,6 @@ impl Nodes {
     }
 
     pub fn linked_at(&self, place: usize) -> Result<SharedNode, Unfit> {
-        self.linked.get(place).cloned().ok_or(Unfit("a relay's node is missing"))
+        self.linked.get(&place).cloned().ok_or(Unfit("a relay's node is missing"))
     }
 }
