@@ -19,8 +19,10 @@ pub enum Cost {
     Survey,
 }
 
+/// Reads the path as the API does, so that no spelling of it is cheaper than another.
 pub fn cost(path: &str) -> Cost {
-    let segments: Vec<_> = path.trim_end_matches('/').split('/').skip(1).collect();
+    let segments = api::segments(path);
+    let segments: Vec<&str> = segments.iter().skip(1).map(AsRef::as_ref).collect();
     match segments[..] {
         ["healthz" | "readyz"] => Cost::None,
         ["metrics"] | ["v1", "jobs" | "drain"] | ["v1", "jobs", _, "why"] => Cost::Survey,
@@ -90,5 +92,18 @@ fn health(state: &State) -> Reply {
     match state.jobs.host.health().check() {
         Ok(()) => Reply::text(StatusCode::OK, "ok\n".into()),
         Err(ailment) => Reply::text(StatusCode::SERVICE_UNAVAILABLE, format!("{ailment}\n")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_a_path_makes_a_survey_cheap() {
+        for path in ["/v1/jobs/", "/v1/%6Aobs", "/v1/jobs/a%2Fb/why", "/v1/%6aobs/a/%77hy"] {
+            assert!(matches!(cost(path), Cost::Survey), "{path}");
+        }
+        assert!(matches!(cost("/v1/jobs/a%2Fwhy"), Cost::Lookup));
     }
 }
