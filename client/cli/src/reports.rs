@@ -84,8 +84,18 @@ fn findings(diagnosis: &Diagnosis) -> String {
 }
 
 pub fn listing(jobs: &[Job]) -> String {
-    let heading =
-        ["NAME", "TENANT", "STATE", "ADDRESS", "RANKS", "CONNECTED", "WAITING", "KEYS", "CREATED"];
+    let heading = [
+        "NAME",
+        "TENANT",
+        "STATE",
+        "ADDRESS",
+        "RANKS",
+        "CONNECTED",
+        "WAITING",
+        "KEYS",
+        "MEMORY",
+        "CREATED",
+    ];
     let rows = jobs.iter().map(|job| {
         [
             job.name.clone(),
@@ -96,6 +106,7 @@ pub fn listing(jobs: &[Job]) -> String {
             job.connections.to_string(),
             job.waiters.to_string(),
             job.keys.to_string(),
+            ByteSize(job.bytes).to_string(),
             job.created_at.clone(),
         ]
     });

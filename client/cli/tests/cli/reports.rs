@@ -25,9 +25,11 @@ fn a_job_is_created_shown_listed_and_ended() {
         let table = muster(&server, list).succeeds();
         let row = table.lines().find(|row| row.starts_with("a "))?;
         assert_eq!(row.find(&address), table.find("ADDRESS"), "{table}");
+        assert_eq!(row.find("0 B"), table.find("MEMORY"), "{table}");
         Some(row.to_string())
     };
     assert!(row("job list").unwrap().contains("running"));
+    assert!(row("job list").unwrap().contains(" 0 B "));
 
     assert_eq!(muster(&server, "job end a").succeeds(), "ended a\n");
     assert_eq!(row("job list"), None);
