@@ -150,12 +150,70 @@ def test_a_relaunched_rank_gets_a_new_attempt(muster, api, monkeypatch):
     assert store.port == api.leased()["mine"]["port"]
 
 
-def test_a_store_under_a_launcher_joins_the_launchers_job(muster, api, monkeypatch):
+def test_a_name_in_the_environment_is_not_taken_for_a_launcher(muster, api, monkeypatch):
+    dead = api.create("t7", hold={"id": "killed", "rank": 0})
+    monkeypatch.setenv("MUSTER_JOB", "t7")
+    monkeypatch.setenv("RANK", "0")
+    store = muster.store()
+    assert store.port == api.leased()["t7"]["port"] != dead["port"]
+    assert api.leased()["t7"]["holds"] == 1
+
+
+def test_a_new_rank_does_not_join_a_killed_launch(muster, api):
+    dead = api.create("mine", hold={"id": "killed", "rank": 0, "waited_ms": 0})
+    with pytest.raises(muster.MusterError, match="sign of life"):
+        muster.store("mine", rank=1, timeout=BRIEFLY)
+    stores = [muster.store("mine", rank=rank) for rank in (0, 1)]
+    assert stores[0].port == stores[1].port != dead["port"]
+
+
+def test_a_store_states_its_jobs_limits(muster, api):
+    store = muster.store("mine", networks=["127.0.0.0/8"], tls=False, relay_only=False)
+    assert api.leased()["mine"]["networks"] == ["127.0.0.0/8"]
+    assert muster.store("mine", networks="127.0.0.0/8").port == store.port
+    with pytest.raises(muster.MusterError, match="exists with relay_only = false"):
+        muster.store("mine", relay_only=True)
+    with pytest.raises(muster.MusterError, match="client_ca"):
+        muster.store("other", tls=True)
+
+
+def test_each_torchrun_launch_states_its_limits(muster, api):
+    networks = ["10.0.0.0/8", "127.0.0.0/8"]
+    for _ in range(2):
+        agent = handler(api.endpoint, "train", networks="+".join(networks), last_call_timeout=1)
+        agent.next_rendezvous()
+        assert [job["networks"] for job in api.leased().values()] == [networks] * 2
+        assert muster.store().port == api.leased()[os.environ["MUSTER_JOB"]]["port"]
+        assert [job["holds"] for job in api.leased().values()] == [1, 1]
+        assert agent.shutdown()
+        for name in api.leased():
+            with contextlib.suppress(AssertionError):
+                api.call("DELETE", f"/jobs/{name}")
+    for config, message in [
+        ({"tls": "1"}, "client_ca"),
+        ({"relay_only": "maybe"}, "relay_only in --rdzv-conf"),
+        ({"networks": "+"}, "networks names no network"),
+    ]:
+        with pytest.raises(RendezvousError, match=message):
+            handler(api.endpoint, "train", **config)
+
+
+def test_a_store_under_a_launcher_joins_the_launchers_attempt_alone(muster, api, monkeypatch):
     job = api.create("launched", hold={"id": "launcher", "rank": 0})
     monkeypatch.setenv("MUSTER_JOB", "launched")
+    monkeypatch.setenv("MUSTER_ATTEMPT", f"launched/{job['id']}")
     monkeypatch.setenv("RANK", "0")
     assert muster.store().port == muster.store("launched").port == job["port"]
     assert api.leased()["launched"]["id"] == job["id"]
+    with pytest.raises(muster.MusterError, match="exists with networks"):
+        muster.store(networks=["10.0.0.0/8"])
+
+    api.call("DELETE", "/jobs/launched")
+    api.create("launched")
+    with pytest.raises(muster.MusterError, match="has ended"):
+        muster.store()
+    with pytest.raises(RendezvousError, match="has ended"):
+        handler(api.endpoint, "launched")
 
 
 def test_a_token_file_and_a_tenant_are_used_and_a_proxy_is_not(

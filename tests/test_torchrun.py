@@ -108,7 +108,7 @@ def test_a_launchers_job_names_the_launch_and_limits_its_rounds(api, launch):
     held = api.create("held", networks=["127.0.0.0/8"], spread=False, hold={"id": "launcher"})
     # The job outlives the first launch, so the second finds a closed rendezvous in it.
     for number in (0, 1):
-        with launch(f"run-{number}", MUSTER_JOB="held") as run:
+        with launch(f"run-{number}", MUSTER_JOB="held", MUSTER_ATTEMPT=f"held/{held['id']}") as run:
             run.start_agent()
             job = job_of(api, run.next_round(1))
             assert job["name"] == f"held.{held['id'][:8]}.round-{number}"

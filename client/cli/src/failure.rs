@@ -13,6 +13,8 @@ pub enum Kind {
     /// The only kind that the same request may overcome unaided.
     Unavailable = 7,
     JobsRemain = 8,
+    /// Never an exit status: only a launcher meets it, and waits for the job's other launchers.
+    Unconfirmed,
     // As `env` and `timeout` number them, clear of the statuses that commands tend to use.
     Launcher = 125,
     CommandUnusable = 126,

@@ -75,9 +75,7 @@ pub fn handle(
             Reply::json(StatusCode::OK, &json!({ "credential": jobs.credential(target(name))? }))
         }
         (&Method::PUT, ["jobs", name, "holds", hold]) => {
-            let mut fields = fields(request)?;
-            fields.insert("id".into(), (*hold).into());
-            found(jobs.hold(target(name), &HoldRequest::parse(fields.into())?)?)
+            found(jobs.hold(target(name), &HoldRequest::parse_renewal(hold, fields(request)?)?)?)
         }
         (&Method::DELETE, ["jobs", name, "holds", hold]) => {
             found(jobs.release(target(name), hold)?)

@@ -48,6 +48,7 @@ impl Reply {
             StatusCode::UNAUTHORIZED => "unauthorized",
             StatusCode::FORBIDDEN => "forbidden",
             StatusCode::NOT_FOUND => "not_found",
+            StatusCode::METHOD_NOT_ALLOWED => "method_not_allowed",
             StatusCode::CONFLICT => "conflict",
             StatusCode::TOO_MANY_REQUESTS => "quota",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable",
@@ -89,6 +90,9 @@ impl From<JobError> for Reply {
             JobError::Conflict(_) => StatusCode::CONFLICT,
             JobError::RankTaken(_) => {
                 return Self::error_with_code(StatusCode::CONFLICT, "rank_taken", error);
+            }
+            JobError::Unconfirmed(_) => {
+                return Self::error_with_code(StatusCode::CONFLICT, "unconfirmed", error);
             }
             JobError::Quota(_) => StatusCode::TOO_MANY_REQUESTS,
             JobError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,

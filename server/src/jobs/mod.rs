@@ -17,6 +17,7 @@ mod pooled;
 mod ports;
 mod refusal;
 mod registry;
+mod relaunch;
 mod request;
 mod roll;
 mod tenants;

@@ -112,13 +112,15 @@ impl<H: Host> Registry<H> {
         if target.id.is_some() {
             let caller = &Caller::Tenant(tenant.clone());
             place = sitting.roll.find(Target { caller, ..target })?;
-        } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get(&place), &request.hold)
-            && is_relaunch(lease, hold)?
+        } else if let (Some(lease), Some(hold)) = (sitting.roll.live.get_mut(&place), &request.hold)
+            && lease.is_relaunched_by(hold, sitting.now)?
         {
             settle_tls(&request.options, tenant)?;
             self.strike_off(sitting, &place, EndReason::Replaced);
         }
-        let Some(lease) = sitting.roll.live.get_mut(&place) else { return Ok(None) };
+        let Some(lease) = sitting.roll.live.get_mut(&place) else {
+            return sitting.roll.check_unclaimed(&place).map(|()| None);
+        };
         request.agrees_with(target.name, &lease.job.options())?;
         if let Some(hold) = &request.hold {
             self.take_hold(lease, hold, sitting.now)?;
@@ -275,8 +277,11 @@ impl<H: Host> Registry<H> {
         hold: &HoldRequest,
         now: Instant,
     ) -> Result<(), JobError> {
+        if lease.holds.rival_of(hold).is_some() {
+            return Err(lease.rank_taken(hold));
+        }
         lease.holds.take(hold, now)?;
-        // A launcher's command may run several programs in turn, or follow one that was killed.
+        // A last defence, for a launch that gets in unrecognised after one that was killed.
         lease.job.reset_between_launches(self.settings.standing_reset);
         Ok(())
     }
@@ -314,21 +319,5 @@ impl<H: Host> Registry<H> {
 impl Sitting<'_> {
     fn lease(&mut self, place: &Place) -> &mut Lease {
         self.roll.live.get_mut(place).expect("found under this same lock")
-    }
-}
-
-/// Whether `hold` belongs to a later launch than the job's, which must not see its keys.
-fn is_relaunch(lease: &Lease, hold: &HoldRequest) -> Result<bool, JobError> {
-    let rank_is_taken = lease.holds.rank_is_taken(hold);
-    // XGBoost's workers train with no connection open, so only their launchers show that they live.
-    let is_training = lease.holds.count() > 0 && lease.job.tracker().needed_until().is_some();
-    match lease.job.vacant_since().filter(|_| !is_training) {
-        Some(_) => Ok(rank_is_taken || lease.holds.all_gone().is_some()),
-        None if !rank_is_taken => Ok(false),
-        None => Err(JobError::RankTaken(format!(
-            "the job {} is running and has a rank {} already; end it or use another name",
-            lease.job.name(),
-            hold.rank.unwrap_or_default()
-        ))),
     }
 }

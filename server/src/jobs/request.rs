@@ -35,6 +35,9 @@ pub struct HoldRequest {
     pub ttl_seconds: u64,
     #[serde(default)]
     pub rank: Option<u32>,
+    /// Since it first asked. Only launchers give it: they renew briskly, and wait for each other.
+    #[serde(default)]
+    pub waited_ms: Option<u64>,
 }
 
 impl HoldRequest {
@@ -51,6 +54,20 @@ impl HoldRequest {
             return Err(JobError::Invalid(format!("ttl_seconds must be from {least} to {most}")));
         }
         Ok(hold)
+    }
+
+    /// For a hold's own route, where the path gives the id and no rank is taken.
+    pub fn parse_renewal(id: &str, mut fields: Map<String, Value>) -> Result<Self, JobError> {
+        if let Some(other) = fields.keys().find(|field| *field != "ttl_seconds") {
+            let other = other.escape_default();
+            return Err(JobError::Invalid(format!("{other}: this path takes only ttl_seconds")));
+        }
+        fields.insert("id".into(), id.into());
+        Self::parse(fields.into())
+    }
+
+    pub fn waited(&self) -> Duration {
+        Duration::from_millis(self.waited_ms.unwrap_or(0))
     }
 
     pub fn ttl(&self) -> Duration {

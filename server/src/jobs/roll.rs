@@ -47,12 +47,30 @@ impl Roll {
         let from = (target.name.to_owned(), String::new());
         let named = self.live.range(from..).take_while(|((name, _), _)| name == target.name);
         let mut found = visible(named, target);
-        if let (true, Ok(port)) = (found.is_empty(), target.name.parse::<u16>()) {
-            let is_there =
-                |it: &Lease| it.kind == Kind::Standing && it.job.charter.address.port() == port;
-            found = visible(self.live.iter().filter(|(_, lease)| is_there(lease)), target);
+        // Standing jobs are the operator's own, so it finds one before a tenant's of that name.
+        if target.caller.sees(DEFAULT_TENANT) && (target.id.is_none() || found.is_empty()) {
+            found.extend(visible(self.standing_on(target.name), target));
         }
         found
+    }
+
+    /// Refuses a new job a name by which its tenant finds a standing one.
+    pub fn check_unclaimed(&self, (name, tenant): &Place) -> Result<(), JobError> {
+        if tenant == DEFAULT_TENANT && self.standing_on(name).next().is_some() {
+            let message = format!("{name} is a standing job's port; use another name");
+            return Err(JobError::Conflict(message));
+        }
+        Ok(())
+    }
+
+    /// The standing jobs whose port is `name`, in plain decimal.
+    fn standing_on(&self, name: &str) -> impl Iterator<Item = (&Place, &Lease)> {
+        let port = name.parse::<u16>().ok().filter(|port| port.to_string() == name);
+        port.into_iter().flat_map(|port| {
+            self.live.iter().filter(move |(_, lease)| {
+                lease.kind == Kind::Standing && lease.job.charter.address.port() == port
+            })
+        })
     }
 
     /// The latest attempt that has ended.
@@ -109,7 +127,7 @@ fn only_one<'a, T>(
             Err(JobError::ambiguous(name, &tenants))
         }
         _ => Err(JobError::Conflict(format!(
-            "several standing jobs have port {name}; give the address"
+            "several jobs go by {name}; give a standing job's address"
         ))),
     }
 }

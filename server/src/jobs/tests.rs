@@ -12,6 +12,7 @@ use super::*;
 use crate::settings::{Quota, Settings, SortBy, TenantSettings, Token};
 use crate::store::{Address, Charge, Resource};
 
+const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 
 struct FakeHost {
@@ -63,6 +64,10 @@ fn held_as(id: &str, rank: u32) -> Value {
     json!({ "hold": { "id": id, "rank": rank } })
 }
 
+fn launcher(id: &str, rank: Option<u32>, waited: Duration) -> Value {
+    json!({ "hold": { "id": id, "rank": rank, "waited_ms": waited.as_millis() as u64 } })
+}
+
 impl World {
     fn new(adjust: impl FnOnce(&mut Settings)) -> Self {
         let tenants = vec![tenant("a", Quota::default()), tenant("b", Quota::default())];
@@ -89,6 +94,11 @@ impl World {
 
     fn create(&self, body: Value) -> Result<Summary, JobError> {
         self.create_as("a", "job", body)
+    }
+
+    fn renew(&self, hold: &str) {
+        let renewal = HoldRequest::parse(json!({ "id": hold })).unwrap();
+        self.as_("a", "job", |target| self.0.hold(target, &renewal)).unwrap();
     }
 
     fn release(&self, hold: &str) -> Summary {
@@ -257,6 +267,63 @@ fn a_relaunch_never_joins_its_dead_predecessor() {
 }
 
 #[test]
+fn a_late_launcher_joins_once_an_earlier_one_has_shown_that_it_lives() {
+    let world = World::new(|_| {});
+    let job = world.create(launcher("first", Some(0), Duration::ZERO)).unwrap();
+    world.create(json!({ "hold": { "id": "scheduler" } })).unwrap();
+    world.advance(2 * SECOND);
+    world.renew("scheduler");
+    let late = || world.create(launcher("late", Some(1), SECOND));
+    assert!(matches!(late(), Err(JobError::Unconfirmed(_))));
+    world.renew("first");
+    assert_eq!(late().unwrap().id, job.id);
+    world.advance(2 * SECOND);
+    assert_eq!(late().unwrap().id, job.id, "a retry is no newcomer");
+}
+
+#[test]
+fn a_new_rank_never_joins_killed_launchers() {
+    for rank in [Some(1), None] {
+        let world = World::new(|_| {});
+        let killed = world.create(launcher("old", Some(0), Duration::ZERO)).unwrap();
+        let ask = |waited| world.create(launcher("new", rank, waited));
+        assert!(matches!(ask(Duration::ZERO), Err(JobError::Unconfirmed(_))));
+        world.advance(relaunch::SILENCE_MAX);
+        assert_ne!(ask(relaunch::SILENCE_MAX).unwrap().id, killed.id);
+    }
+}
+
+#[test]
+fn a_connection_that_outlives_its_launcher_lets_no_new_rank_in() {
+    let world = World::new(|_| {});
+    let killed = world.create(launcher("old", Some(0), Duration::ZERO)).unwrap();
+    let orphan = world.connect();
+    let ask = |waited| world.create(launcher("new", Some(1), waited));
+    for minutes in 0..3 {
+        assert!(matches!(ask(minutes * MINUTE), Err(JobError::Unconfirmed(_))));
+        world.advance(MINUTE);
+    }
+    drop(orphan);
+    assert_ne!(ask(3 * MINUTE).unwrap().id, killed.id);
+}
+
+#[test]
+fn the_next_program_waits_for_launchers_that_are_still_finishing_the_last() {
+    let world = World::new(|_| {});
+    let first = world.create(launcher("a-0", Some(0), Duration::ZERO)).unwrap();
+    world.create(launcher("a-1", Some(1), SECOND)).unwrap();
+    world.release("a-0");
+    let next = || world.create(launcher("b-0", Some(0), MINUTE));
+    for _ in 0..5 {
+        assert!(matches!(next(), Err(JobError::RankTaken(_))));
+        world.advance(20 * SECOND);
+        world.renew("a-1");
+    }
+    assert_eq!(world.release("a-1").end_reason, Some("finished"));
+    assert_ne!(next().unwrap().id, first.id);
+}
+
+#[test]
 fn a_relaunch_keeps_the_limits_that_it_does_not_mention() {
     let world = World::new(|_| {});
     let limits = json!({ "networks": ["10.0.0.0/8"], "relay_only": true, "spread": false });
@@ -408,4 +475,44 @@ fn joining_by_id_never_creates_a_job() {
     let target = Target { caller: &Caller::Operator, name: "1", id: Some(&standing.id) };
     let (joined, is_new) = world.0.create(target, &JobRequest::default()).unwrap();
     assert_eq!((joined.id, is_new), (standing.id, false));
+}
+
+#[test]
+fn a_standing_jobs_port_is_not_shadowed_by_a_name() {
+    let world = World::new(|_| {});
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 18700));
+    let standing = world.0.add_standing(&Default::default(), ((), address)).unwrap();
+    let leased = world.create_as("a", "18700", json!({})).unwrap();
+    let found = |who, name| world.as_(who, name, |target| world.0.show(target)).map(|it| it.id);
+    assert_eq!((found("operator", "18700"), found("a", "18700")), (Ok(standing.id), Ok(leased.id)));
+    assert!(matches!(found("operator", "018700"), Err(JobError::NotFound(_))));
+
+    let refusal = world.create_as("operator", "18700", json!({})).unwrap_err();
+    assert!(matches!(&refusal, JobError::Conflict(it) if it.contains("standing")), "{refusal}");
+    assert!(world.create_as("operator", "18701", json!({})).is_ok());
+}
+
+#[test]
+fn joining_by_id_cannot_take_a_rank_twice() {
+    let world = World::new(|_| {});
+    let id = world.create(held_as("first", 0)).unwrap().id;
+    let twin = JobRequest::parse(held_as("twin", 0).as_object().unwrap().clone()).unwrap();
+    let joined = world.as_("a", "job", |it| world.0.create(Target { id: Some(&id), ..it }, &twin));
+    assert!(matches!(joined, Err(JobError::RankTaken(_))));
+}
+
+#[test]
+fn the_table_of_holds_shrinks_as_they_go() {
+    let world = World::new(|_| {});
+    world.create(json!({ "hold": { "id": "stays", "ttl_seconds": 3600 } })).unwrap();
+    let slots = || world.0.roll.lock().live.values().next().unwrap().holds.live.capacity();
+    let ids: Vec<_> = (0..1000).map(|number| number.to_string()).collect();
+    for are_dropped in [true, false] {
+        ids.iter().for_each(|id| drop(world.create(json!({ "hold": { "id": id } })).unwrap()));
+        match are_dropped {
+            true => ids.iter().for_each(|id| drop(world.release(id))),
+            false => world.advance(2 * MINUTE),
+        }
+        assert!(slots() < 16, "{}", slots());
+    }
 }

@@ -62,6 +62,9 @@ pub struct Presence {
 pub struct Holds {
     pub live: Vec<Hold>,
     pub ranks: Vec<TakenRank>,
+    /// The holds that launchers took and have not dropped.
+    #[serde(default)]
+    pub launchers: Vec<String>,
     pub last: Option<LastHold>,
 }
 

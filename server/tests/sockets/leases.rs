@@ -71,6 +71,28 @@ fn a_held_job_outlives_its_hold_until_its_last_connection_closes(setup: Setup) {
 }
 
 #[test]
+fn a_holds_route_takes_a_ttl_and_nothing_else() {
+    let mut server = Musterd::spawn(&mut musterd(&[]));
+    let api = server.admin().api(None);
+    api.create("job", json!({}));
+    let put = |body| api.call("PUT", "/v1/jobs/job/holds/h", body);
+    for body in [json!({ "rank": 0 }), json!({ "id": "other" }), json!({ "waited_ms": 0 })] {
+        assert_eq!(put(body).0, 400);
+    }
+    assert_eq!(api.get("/v1/jobs/job")["holds"], 0);
+    assert_eq!(put(json!({ "ttl_seconds": 5 })).1["holds"], 1);
+}
+
+#[test]
+fn a_wrong_method_has_a_code_of_its_own() {
+    let mut server = Musterd::spawn(&mut musterd(&[]));
+    for path in ["/v1/jobs", "/v1/drain", "/v1/upgrade", "/metrics"] {
+        let (status, reply) = server.admin().api(None).call("PATCH", path, json!({}));
+        assert_eq!((status, &reply["error"]["code"]), (405, &json!("method_not_allowed")));
+    }
+}
+
+#[test]
 fn two_thousand_simultaneous_creates_get_one_port() {
     const CREATES: usize = 2048;
     let Some(_crowd) = crowd(CREATES + 1024).filter(|_| can_queue(CREATES)) else { return };

@@ -72,6 +72,9 @@ impl Http {
             (409, Some(message)) if reply["error"]["code"] == "rank_taken" => {
                 Err(Kind::Unavailable.because(message))
             }
+            (409, Some(message)) if reply["error"]["code"] == "unconfirmed" => {
+                Err(Kind::Unconfirmed.because(message))
+            }
             (_, Some(message)) => Err(kind_of(status).because(message)),
             // From a load balancer, whose server may yet come back.
             (502..=504, None) => {

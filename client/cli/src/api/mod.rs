@@ -19,7 +19,7 @@ use ureq::http::Method;
 pub use address::Address;
 pub use credentials::authorities;
 pub use model::{Diagnosis, Drain, HoldRequest, Job, JobList, JobRequest, Upgraded};
-pub use retry::jittered;
+pub use retry::{SILENT_FOR, jittered};
 
 use crate::arguments::{self, ServerFlags};
 use crate::failure::{Failure, Kind};

@@ -99,6 +99,7 @@ pub struct HoldRequest {
     pub ttl_seconds: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<u32>,
+    pub waited_ms: u64,
 }
 
 impl From<&JobOptions> for JobRequest {

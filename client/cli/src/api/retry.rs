@@ -10,7 +10,7 @@ const PAUSE_FIRST: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 
 /// A shorter hitch is not worth a line from every launcher.
-const SILENT_FOR: Duration = Duration::from_secs(2);
+pub const SILENT_FOR: Duration = Duration::from_secs(2);
 
 /// Repeats `attempt` while it fails as unavailable, starting no attempt after `patience`.
 pub fn retry<T>(

@@ -7,6 +7,7 @@
 use std::ffi::c_int;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::{io, mem, ptr};
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -18,6 +19,9 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use crate::failure::{Failure, Kind};
 
 const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+
+/// A signal of our own that the command has yet to be sent, or 0.
+static ORDERED: AtomicI32 = AtomicI32::new(0);
 
 /// While it exists, the signals that we pass on do not end us.
 pub struct Supervisor {
@@ -55,6 +59,9 @@ impl Supervisor {
                     pass_on(child, signal.si_signo);
                 }
             }
+            if let signal @ 1.. = ORDERED.swap(0, SeqCst) {
+                pass_on(child, signal);
+            }
             // Any child, because as a container's first process we inherit its orphans.
             let lost = |error| Kind::Other.because(format!("cannot wait for the command: {error}"));
             while let Some((pid, status)) = process::wait(WaitOptions::NOHANG).map_err(lost)? {
@@ -64,6 +71,14 @@ impl Supervisor {
             }
         }
     }
+}
+
+/// From any thread: has [`Supervisor::run`] send the command `signal`. It alone knows that the
+/// command's id is still the command's.
+pub fn signal_command(signal: Signal) {
+    ORDERED.store(signal.as_raw(), SeqCst);
+    // It only wakes the supervisor.
+    let _ = signal_hook::low_level::raise(SIGCHLD);
 }
 
 /// Dies of the command's signal if it had one, since a shell stops a loop only on seeing that.

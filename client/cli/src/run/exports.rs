@@ -12,6 +12,8 @@ pub type Exports = Vec<(&'static str, Option<OsString>)>;
 pub fn for_command(plan: &Plan, job: &Job, api: &Api, variables: &Variables) -> Exports {
     let mut exports = Vec::from(api.variables());
     exports.push(set("MUSTER_JOB", &job.name));
+    // Users set MUSTER_JOB too, so only this shows that a launcher holds the job.
+    exports.push(set("MUSTER_ATTEMPT", format_args!("{}/{}", job.name, job.id)));
     exports.extend(pytorch(job));
     exports.extend(torchrun(job, api, plan.through_plugin));
 

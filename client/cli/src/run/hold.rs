@@ -1,11 +1,16 @@
-//! The launcher's claim on its job. Once the command runs, nothing here may fail it.
+//! The launcher's claim on its job. Once the command runs, only a relaunch may fail it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::api::{Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, jittered};
+use rustix::process::Signal;
+
+use super::child;
+use crate::api::{
+    Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, SILENT_FOR, Target, jittered,
+};
 use crate::failure::{Failure, Kind};
 use crate::terminal;
 
@@ -15,11 +20,28 @@ pub const TTL: Duration = Duration::from_secs(60);
 /// Brief, since it delays the exit and the hold lapses anyway.
 const PATIENCE_OF_A_RELEASE: Duration = Duration::from_secs(2);
 
+/// For a sign of life from the job's other launchers. The server gives up on them after 30 s. It is
+/// part of every launch, so `--retry-for` does not shorten it.
+const PATIENCE_OF_A_NEWCOMER: Duration = Duration::from_secs(45);
+const NEWCOMER_PAUSE_MIN: Duration = Duration::from_millis(50);
+const NEWCOMER_PAUSE_MAX: Duration = Duration::from_secs(2);
+
+/// That sign is a renewal, so the first few launchers of a job renew after a small part of their
+/// age. A newcomer then waits little, compared with how late it is.
+const BRISK_LAUNCHERS_MAX: u64 = 4;
+const BRISK_AGE_DIVISOR: u32 = 8;
+const BRISK_PAUSE_MIN: Duration = Duration::from_millis(250);
+
+/// From SIGTERM to SIGKILL. torchrun gives its workers 30 s, and SIGKILL would orphan them.
+const GRACE: Duration = Duration::from_secs(35);
+
 pub struct Hold<'a> {
     pub job: Job,
     api: &'a Api,
     request: HoldRequest,
+    taken_at: Instant,
     job_is_gone: AtomicBool,
+    was_replaced: AtomicBool,
 }
 
 impl<'a> Hold<'a> {
@@ -32,17 +54,73 @@ impl<'a> Hold<'a> {
         ttl: Duration,
     ) -> Result<Self, Failure> {
         let id = format!("run-{:016x}", unique());
-        let request = HoldRequest { id, ttl_seconds: ttl.as_secs(), rank };
-        let creation = JobRequest { hold: Some(request.clone()), ..options };
-        let job = api.retry(PATIENCE_OF_A_LAUNCH, || api.create(name, &creation))?.value;
-        Ok(Self { job, api, request, job_is_gone: AtomicBool::new(false) })
+        let request = HoldRequest { id, ttl_seconds: ttl.as_secs(), rank, waited_ms: 0 };
+        let (start, mut told) = (Instant::now(), false);
+        let ask = || loop {
+            let waited = start.elapsed();
+            let hold = HoldRequest { waited_ms: waited.as_millis() as u64, ..request.clone() };
+            let failure =
+                match api.create(name, &JobRequest { hold: Some(hold), ..options.clone() }) {
+                    Err(failure) if failure.kind == Kind::Unconfirmed => failure,
+                    outcome => return outcome,
+                };
+            if waited >= PATIENCE_OF_A_NEWCOMER {
+                return Err(Kind::Unavailable.because(failure.message));
+            }
+            if waited >= SILENT_FOR && !std::mem::replace(&mut told, true) {
+                terminal::tell(&failure);
+            }
+            thread::sleep(jittered((waited / 2).clamp(NEWCOMER_PAUSE_MIN, NEWCOMER_PAUSE_MAX)));
+        };
+        let job = api.retry(PATIENCE_OF_A_LAUNCH, ask)?.value;
+        let (job_is_gone, was_replaced) = Default::default();
+        Ok(Self { job, api, request, taken_at: Instant::now(), job_is_gone, was_replaced })
+    }
+
+    /// Keeps the hold while `supervise` runs the command. If a relaunch replaces the job, the
+    /// command is stopped, since it would wait on a closed port for ranks that have gone elsewhere.
+    pub fn watch_over<T>(
+        &self,
+        supervise: impl FnOnce() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let stop = |done: Receiver<()>| {
+            child::signal_command(Signal::TERM);
+            if done.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
+                child::signal_command(Signal::KILL);
+            }
+        };
+        let replaced = || {
+            Kind::Launcher.because(format!(
+                "job {} was replaced by another launch of that name, so this command was stopped",
+                self.job.name
+            ))
+        };
+        if self.was_replaced.load(Relaxed) {
+            return Err(replaced());
+        }
+        let outcome = self.keep(supervise, stop);
+        if self.was_replaced.load(Relaxed) { Err(replaced()) } else { outcome }
     }
 
     /// No renewal is in flight afterwards, so none can undo a release.
     pub fn keep_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.keep(work, drop)
+    }
+
+    fn keep<T>(
+        &self,
+        work: impl FnOnce() -> T,
+        if_replaced: impl FnOnce(Receiver<()>) + Send,
+    ) -> T {
         let (working, done) = mpsc::channel();
+        let keep = move || {
+            self.renew(&done);
+            if self.was_replaced.load(Relaxed) {
+                if_replaced(done);
+            }
+        };
         thread::scope(|scope| {
-            if let Err(error) = thread::Builder::new().spawn_scoped(scope, || self.renew(done)) {
+            if let Err(error) = thread::Builder::new().spawn_scoped(scope, keep) {
                 terminal::warn(format_args!("cannot renew the hold on the job: {error}"));
             }
             let outcome = work();
@@ -51,17 +129,30 @@ impl<'a> Hold<'a> {
         })
     }
 
-    fn renew(&self, done: Receiver<()>) {
+    fn pause(&self, failing: bool) -> Duration {
         let ttl = Duration::from_secs(self.request.ttl_seconds);
+        let brisk = (self.taken_at.elapsed() / BRISK_AGE_DIVISOR).max(BRISK_PAUSE_MIN);
+        jittered(match self.job.holds {
+            _ if failing => ttl / 6,
+            ..=BRISK_LAUNCHERS_MAX => brisk.min(ttl / 3),
+            _ => ttl / 3,
+        })
+    }
+
+    fn renew(&self, done: &Receiver<()>) {
         let mut failing = false;
-        loop {
-            let pause = jittered(if failing { ttl / 6 } else { ttl / 3 });
-            if done.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
-                return;
-            }
+        while done.recv_timeout(self.pause(failing)) == Err(RecvTimeoutError::Timeout) {
             match self.api.renew_hold(&self.job, &self.request) {
                 Ok(_) => failing = false,
-                Err(failure) if failure.kind == Kind::NotFound => return self.report_gone(),
+                Err(failure) if failure.kind == Kind::NotFound => match self.ask_if_replaced() {
+                    // A command that has ended by itself keeps its status.
+                    Ok(true) if done.try_recv() == Err(TryRecvError::Empty) => {
+                        self.job_is_gone.store(true, Relaxed);
+                        return self.was_replaced.store(true, Relaxed);
+                    }
+                    Err(failure) if failure.kind == Kind::Unavailable => {}
+                    _ => return self.report_gone(),
+                },
                 Err(_) if failing => {}
                 Err(failure) => {
                     failing = true;
@@ -91,6 +182,11 @@ impl<'a> Hold<'a> {
         None
     }
 
+    fn ask_if_replaced(&self) -> Result<bool, Failure> {
+        let ended = self.api.why(Target::Attempt(&self.job))?.value.job;
+        Ok(ended.end_reason.as_deref() == Some("replaced"))
+    }
+
     fn report_gone(&self) {
         self.job_is_gone.store(true, Relaxed);
         terminal::warn(format_args!(
@@ -112,7 +208,6 @@ mod tests {
     use musterd::{Server, Settings};
 
     use super::*;
-    use crate::api::Target;
     use crate::arguments::ServerFlags;
     use crate::variables::Variables;
 
@@ -161,7 +256,8 @@ mod tests {
     fn a_rank_that_is_taken_is_worth_another_try_and_a_contradiction_is_not() {
         let (_server, api) = serve();
         let request = |id: &str, rank, ranks| {
-            let hold = HoldRequest { id: id.into(), ttl_seconds: 60, rank: Some(rank) };
+            let hold =
+                HoldRequest { id: id.into(), ttl_seconds: 60, rank: Some(rank), waited_ms: 60_000 };
             JobRequest { ranks: Some(ranks), hold: Some(hold), ..JobRequest::default() }
         };
         let job = api.create("job", &request("first", 0, 2)).unwrap().value;

@@ -67,7 +67,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     // The supervisor lives until the hold is dropped, so that a second Ctrl-C cannot prevent that.
     let mut supervisor = Supervisor::new();
     let status = match &mut supervisor {
-        Ok(supervisor) => hold.keep_during(|| supervisor.run(command, plan.stops_its_workers)),
+        Ok(supervisor) => hold.watch_over(|| supervisor.run(command, plan.stops_its_workers)),
         Err(error) => Err(Kind::Other.because(format!("cannot catch signals: {error}"))),
     };
     drop(route);

@@ -38,6 +38,7 @@ fn the_command_is_pointed_at_the_job_whatever_it_was_pointed_at_before() {
     let port = job(&server)["port"].to_string();
     for (name, value) in [
         ("MUSTER_JOB", "j"),
+        ("MUSTER_ATTEMPT", &format!("j/{}", job(&server)["id"].as_str().unwrap())),
         ("MUSTER_SERVER", &server.admin_address().to_string()),
         ("MASTER_ADDR", "127.0.0.1"),
         ("MASTER_PORT", &port),
@@ -80,6 +81,33 @@ fn a_relaunch_does_not_inherit_the_job_of_a_killed_one() {
     let old_port = rank(&server, 0).first_line.clone();
     assert_eq!(job(&server)["holds"], 1);
     assert_ne!(rank(&server, 0).first_line, old_port);
+}
+
+#[test]
+fn a_relaunch_that_starts_with_a_new_rank_is_not_split() {
+    let server = serve();
+    let old_port = rank(&server, 0).first_line.clone();
+    // Its first line is the port if it joins the dead attempt, and otherwise says that it waits.
+    let mut shell = isolated("sh", server.admin_address());
+    let script = r#"RANK=1 exec "$0" run --job j --retry-for 0 printenv MASTER_PORT 2>&1"#;
+    let mut first = Running::start(shell.args(["-c", script, MUSTER]));
+    assert!(first.first_line.contains("sign of life"), "{}", first.first_line);
+    let second = rank(&server, 0);
+    assert_ne!(second.first_line, old_port);
+    assert_eq!(first.line(), second.first_line);
+}
+
+#[test]
+fn a_launcher_whose_attempt_is_replaced_stops_its_command() {
+    let server = serve();
+    let script =
+        "trap 'echo stopped; exit 0' TERM; echo up; for _ in $(seq 600); do sleep .1; done";
+    let mut old = Running::start(launch(&server, "--job j --ranks 2", script).env("RANK", "0"));
+    let _new = rank(&server, 0);
+    assert_eq!(old.line(), "stopped");
+    let (status, stderr) = old.finish();
+    assert!(status.code() == Some(125) && stderr.contains("replaced"), "{status} {stderr}");
+    assert_eq!(job(&server)["holds"], 1);
 }
 
 #[test]

@@ -9,7 +9,7 @@ import logging
 import random
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -30,6 +30,7 @@ _ADVICE = {
     "quota": "End a job that `muster job list` shows, or ask the operator for a larger quota.",
     "conflict": "Choose another name, or end the old job with `muster job end`.",
     "rank_taken": "Choose another name, or end the old job with `muster job end`.",
+    "unconfirmed": "If they were, end the old job with `muster job end`.",
 }
 _WRONG_ADDRESS = (
     "Check that this is musterd's admin address and not a job's port, "
@@ -56,6 +57,7 @@ class Job:
     relay_only: bool
     connections: int
     clients_seen: int
+    holds: int
 
 
 def attempts(patience_seconds: float) -> Iterator[None]:
@@ -80,11 +82,10 @@ class Api:
     def without_retries(self) -> Api:
         return Api(self.settings, 0)
 
-    def create(self, name: str, **fields: object) -> Job:
-        return self._job(self._call("PUT", f"/{quote(name, safe='')}", fields))
-
-    def find(self, name: str) -> Job:
-        return self._job(self._call("GET", f"/{quote(name, safe='')}"))
+    def create(self, name: str, fields: Mapping[str, object], attempt: str | None = None) -> Job:
+        """With an `attempt`, it joins that one and creates nothing."""
+        query = {"id": attempt} if attempt else {}
+        return self._job(self._call("PUT", f"/{quote(name, safe='')}", fields, **query))
 
     def jobs(self, tenant: str) -> list[Job]:
         return [self._job(job) for job in self._call("GET", "", tenant=tenant).get("jobs", [])]

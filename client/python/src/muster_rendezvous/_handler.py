@@ -27,7 +27,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from ._api import PATIENCE_SECONDS, Api, log
 from ._errors import MusterError, UnreachableError
 from ._launch import Launch
-from ._names import launch_name
+from ._limits import Limits, network_list
+from ._names import attempt_marker, launch_name
 from ._relay import split_address, without_tls
 from ._round import AgentLostError, Round
 from ._settings import Settings, environment
@@ -43,14 +44,12 @@ class MusterHandler(RendezvousHandler):
         seconds = parameters.get_as_int("read_timeout", _READ_TIMEOUT_SECONDS)
         if seconds is None or seconds <= 0:
             raise RendezvousError("read_timeout in --rdzv-conf must be a positive number")
-        try:
-            relay = bool(parameters.get_as_bool("relay", False))
-        except ValueError:
-            raise RendezvousError("relay in --rdzv-conf must be 1 or 0") from None
+        relay, tls, relay_only = (_switch(parameters, it) for it in ("relay", "tls", "relay_only"))
         with _as_rendezvous_errors():
+            limits = Limits(network_list(parameters.get("networks")), tls, relay_only)
             name = launch_name(parameters.run_id, parameters.max_nodes)
             api = Api(Settings.load(parameters.endpoint), min(PATIENCE_SECONDS, seconds))
-            self._launch = Launch(api, name, timedelta(seconds=seconds), relay)
+            self._launch = Launch(api, name, timedelta(seconds=seconds), bool(relay), limits)
         try:
             self._generation, self._elastic = self._find_open_rendezvous(parameters)
         except BaseException:
@@ -81,7 +80,12 @@ class MusterHandler(RendezvousHandler):
         # The workers inherit these, and `store()` reads them.
         server = self._launch.api.settings.url
         self._round_scope.enter_context(
-            environment(MUSTER_JOB=job.name, MUSTER_SERVER=server, MUSTER_RELAY=relay)
+            environment(
+                MUSTER_JOB=job.name,
+                MUSTER_ATTEMPT=attempt_marker(job.name, job.id),
+                MUSTER_SERVER=server,
+                MUSTER_RELAY=relay,
+            )
         )
         if info.rank == 0:
             log.warning("muster: the workers meet in job %s", job.name)
@@ -138,6 +142,13 @@ class MusterHandler(RendezvousHandler):
     def _leave_round(self) -> None:
         self._round = None
         self._round_scope.close()
+
+
+def _switch(parameters: RendezvousParameters, name: str) -> bool | None:
+    try:
+        return parameters.get_as_bool(name)
+    except ValueError:
+        raise RendezvousError(f"{name} in --rdzv-conf must be 1 or 0") from None
 
 
 @contextlib.contextmanager

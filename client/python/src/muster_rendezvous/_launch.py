@@ -9,9 +9,9 @@ from torch.distributed import PrefixStore, Store
 from ._api import Api, Job
 from ._errors import MusterError
 from ._lease import Lease
-from ._names import round_prefix, unique_name
+from ._limits import Limits
+from ._names import launchers_attempt, round_prefix, unique_name
 from ._relay import Relay, find_muster
-from ._settings import variable
 from ._store import connect
 
 # An attempt is lost only when another agent replaces the job, which a relaunch does once.
@@ -21,10 +21,14 @@ _JOIN_ATTEMPTS_MAX = 4
 class Launch:
     """This agent's hold on the agents' job, and its connection to it."""
 
-    def __init__(self, api: Api, name: str, timeout: timedelta, relay: bool) -> None:
-        if relay:
+    def __init__(
+        self, api: Api, name: str, timeout: timedelta, relay: bool, limits: Limits
+    ) -> None:
+        if relay or limits.relay_only:
             find_muster()
         self.api = api
+        self._limits = limits
+        self._launchers_attempt = launchers_attempt(name)
         self._wants_relay = relay
         self._relay: Relay | None = None
         self.hold = unique_name("torchrun")
@@ -44,16 +48,8 @@ class Launch:
         return f"{round_prefix(self.job.name, self.job.id)}{number}"
 
     def lease_round(self, name: str) -> Lease:
-        job = self.job
-        return Lease(
-            self.api,
-            name,
-            self.hold,
-            networks=job.networks or None,
-            tls=job.tls,
-            spread=job.spread,
-            relay_only=job.relay_only,
-        )
+        limits = Limits(self.job.networks or None, self.job.tls, self.job.relay_only)
+        return Lease(self.api, name, self.hold, {"spread": self.job.spread, **limits.fields()})
 
     def relay_for_workers(self, job: Job) -> Relay | None:
         return Relay(self.api, job) if self._wants_relay or job.relay_only else None
@@ -68,8 +64,9 @@ class Launch:
         lease.release()
 
     def _join(self, name: str, timeout: timedelta) -> tuple[Lease, Store]:
+        fields = self._limits.fields()
         for _ in range(_JOIN_ATTEMPTS_MAX):
-            lease = Lease(self.api, name, self.hold)
+            lease = Lease(self.api, name, self.hold, fields, attempt=self._launchers_attempt)
             try:
                 if (store := self._enter(lease.job, timeout)) is not None:
                     return lease, store
@@ -82,7 +79,7 @@ class Launch:
     def _enter(self, job: Job, timeout: timedelta) -> Store | None:
         if job.kind != "leased":
             raise MusterError(f"{job.name} is a standing job: choose another --rdzv-id")
-        if _is_abandoned(job) and _is_replaceable(job):
+        if _is_abandoned(job) and self._can_replace(job):
             if self.api.end(job):
                 self._end_rounds(job)
             return None
@@ -96,6 +93,16 @@ class Launch:
                 raise
             return None
 
+    def _can_replace(self, job: Job) -> bool:
+        """Whether any agent would create the job just as it is, and no launcher counts on it.
+
+        Other jobs are kept, and torch drops their dead agents once the heartbeats are overdue.
+        """
+        stated = self._limits
+        same_networks = bool(job.networks) == bool(stated.networks)
+        is_as_stated = job.spread and same_networks and job.relay_only == bool(stated.relay_only)
+        return is_as_stated and not self._launchers_attempt
+
     def _end_rounds(self, job: Job) -> None:
         prefix = round_prefix(job.name, job.id)
         for other in self.api.jobs(job.tenant):
@@ -106,12 +113,3 @@ class Launch:
 def _is_abandoned(job: Job) -> bool:
     # An agent stays connected for as long as it lives.
     return job.clients_seen > 0 and job.connections == 0
-
-
-def _is_replaceable(job: Job) -> bool:
-    """Whether any agent would create the job just as it is, and no launcher counts on it.
-
-    Other jobs are kept, and torch drops their dead agents once the heartbeats are overdue.
-    """
-    is_plain = job.spread and not job.networks and not job.relay_only
-    return is_plain and job.name != variable("MUSTER_JOB")

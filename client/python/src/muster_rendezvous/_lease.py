@@ -6,21 +6,40 @@ import atexit
 import os
 import random
 import threading
+import time
+from collections.abc import Mapping
 
 from ._api import Api, log
 from ._errors import MusterError
 
 HOLD_TTL_SECONDS = 60
+# A newcomer waits for a renewal, so the first few holders renew after a small part of their age.
+_BRISK_HOLDERS_MAX = 4
+_BRISK_PART_OF_AGE = 1 / 8
+_BRISK_PAUSE_SECONDS_MIN = 0.25
 
 
 class Lease:
-    """Creates or joins a job, and holds it until `release` or the end of the process."""
+    """Creates or joins a job, and holds it until `release` or the end of the process.
+
+    With `waited_ms` it is a launcher, which joins other launchers only if they show that they live.
+    """
 
     def __init__(
-        self, api: Api, name: str, hold: str, rank: int | None = None, **fields: object
+        self,
+        api: Api,
+        name: str,
+        hold: str,
+        fields: Mapping[str, object],
+        *,
+        attempt: str | None = None,
+        rank: int | None = None,
+        waited_ms: int | None = None,
     ) -> None:
-        terms = _given(id=hold, ttl_seconds=HOLD_TTL_SECONDS, rank=rank)
-        self.job = api.create(name, hold=terms, **_given(**fields))
+        terms = _given(id=hold, ttl_seconds=HOLD_TTL_SECONDS, rank=rank, waited_ms=waited_ms)
+        self.job = api.create(name, _given(hold=terms, **fields), attempt)
+        self._taken = time.monotonic()
+        self._is_brisk = waited_ms is not None and self.job.holds <= _BRISK_HOLDERS_MAX
         self._api = api.without_retries()
         self._hold = hold
         self._owner = os.getpid()
@@ -44,10 +63,16 @@ class Lease:
             except MusterError as error:
                 log.warning("the hold on job %s is left to lapse: %s", self.job.name, error)
 
-    def _renew(self) -> None:
-        jitter = random.SystemRandom()
+    def _pause_seconds(self) -> float:
         # Two renewals in a row may fail without the hold lapsing.
-        while not self._released.wait(HOLD_TTL_SECONDS * jitter.uniform(0.15, 0.25)):
+        pause = HOLD_TTL_SECONDS / 4
+        if self._is_brisk:
+            brisk = (time.monotonic() - self._taken) * _BRISK_PART_OF_AGE
+            pause = min(pause, max(brisk, _BRISK_PAUSE_SECONDS_MIN))
+        return pause * random.SystemRandom().uniform(0.6, 1)
+
+    def _renew(self) -> None:
+        while not self._released.wait(self._pause_seconds()):
             with self._turn:
                 if self._released.is_set():
                     return
@@ -56,6 +81,7 @@ class Lease:
                         log.warning("job %s has ended; `muster why` says how", self.job.name)
                         return
                 except MusterError as error:
+                    self._is_brisk = False
                     log.warning("cannot renew the hold on job %s: %s", self.job.name, error)
 
 

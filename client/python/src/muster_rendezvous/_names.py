@@ -46,6 +46,17 @@ def launch_name(rendezvous_id: str, nodes_max: int) -> str:
     )
 
 
+def attempt_marker(name: str, attempt: str) -> str:
+    """The value of MUSTER_ATTEMPT."""
+    return f"{name}/{attempt}"
+
+
+def launchers_attempt(name: str) -> str | None:
+    """The id under which our launcher holds job `name`. MUSTER_JOB is no sign: users set it too."""
+    held, _, attempt = (variable("MUSTER_ATTEMPT") or "").partition("/")
+    return attempt if attempt and held == name else None
+
+
 def slurm_name(ranks: int | None = None) -> str | None:
     """The name that `muster run` gives this Slurm task's job. A batch script is not a task."""
     job = variable("SLURM_JOB_ID") or variable("SLURM_JOBID")

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import time
 import weakref
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from ._api import PATIENCE_SECONDS, Api, Job, attempts
 from ._errors import MusterError, RefusedError, UnreachableError
 from ._lease import Lease
-from ._names import job_name, slurm_name, unique_name
+from ._limits import Limits, network_list
+from ._names import job_name, launchers_attempt, slurm_name, unique_name
 from ._relay import Relay, split_address, without_tls
 from ._settings import Settings, number_variable, variable
 
@@ -26,6 +30,9 @@ def store(
     server: str | None = None,
     rank: int | None = None,
     ranks: int | None = None,
+    networks: str | Iterable[str] | None = None,
+    tls: bool | None = None,
+    relay_only: bool | None = None,
     timeout: timedelta = timedelta(minutes=5),
 ) -> TCPStore:
     """Creates or joins the job `name`, and returns a store that is connected to it.
@@ -39,6 +46,10 @@ def store(
         rank: This process's rank, by which a relaunch is told from the launch before it. By
             default `RANK`.
         ranks: How many ranks the job should have. By default `WORLD_SIZE`.
+        networks: The addresses or CIDR networks that may connect. By default any.
+        tls: Whether clients need one of the tenant's certificates. By default they do if the
+            tenant has an authority.
+        relay_only: Whether only the job's own relays may connect. By default not.
         timeout: The store's time-out. It also limits retries, which take a minute at most.
 
     Raises:
@@ -47,23 +58,24 @@ def store(
     if timeout <= timedelta(0):
         raise MusterError(f"the timeout must be positive, not {timeout}")
     api = Api(Settings.load(server), min(PATIENCE_SECONDS, timeout.total_seconds()))
-    launchers_job = variable("MUSTER_JOB")
-    if launchers_job and name in (None, launchers_job):
+    limits = Limits(network_list(networks), tls, relay_only)
+    name = variable("MUSTER_JOB") if name is None else name
+    if name and (attempt := launchers_attempt(name)):
         try:
             # The launcher holds it, and has taken the rank.
-            job = api.find(job_name(launchers_job))
+            job = api.create(name, limits.fields(), attempt)
             return _reach(api, job, timeout, variable("MUSTER_RELAY"))
         except RefusedError as error:
-            if error.code != "not_found":
+            # Another server's job may have the same name. Here, a successor is another launch's.
+            if error.code != "not_found" or server is None:
                 raise
 
     rank = number_variable("RANK") if rank is None else rank
     ranks = number_variable("WORLD_SIZE") if ranks is None else ranks
-    if name is None:
-        name = launchers_job or slurm_name(ranks)
+    name = slurm_name(ranks) if name is None else name
     if not name:
         raise MusterError("name the job, as in store('train-7'), or start under `muster run`")
-    lease = _lease(api, job_name(name), rank, ranks)
+    lease = _lease(api, job_name(name), rank, {"ranks": ranks, **limits.fields()})
     try:
         connected = _reach(api, lease.job, timeout)
     except BaseException:
@@ -73,18 +85,20 @@ def store(
     return connected
 
 
-def _lease(api: Api, name: str, rank: int | None, ranks: int | None) -> Lease:
+def _lease(api: Api, name: str, rank: int | None, fields: dict[str, object]) -> Lease:
     # One hold per rank, so that a second store in this process is not taken for a relaunch.
-    hold = unique_name("store") if rank is None else job_name(f"{_PROCESS}.{rank}")
+    hold = job_name(f"{_PROCESS}.pid-{os.getpid()}" if rank is None else f"{_PROCESS}.{rank}")
+    start = time.monotonic()
     for _ in attempts(api.patience_seconds):
         try:
-            return Lease(api, name, hold, rank, ranks=ranks)
+            waited_ms = int((time.monotonic() - start) * 1000)
+            return Lease(api, name, hold, fields, rank=rank, waited_ms=waited_ms)
         except RefusedError as error:
-            # The launch before this one may still be on its way out.
-            if error.code != "rank_taken":
+            # The launch before this one may still be on its way out, or this one has yet to speak.
+            if error.code not in ("rank_taken", "unconfirmed"):
                 raise
-            taken = error
-    raise taken
+            refusal = error
+    raise refusal
 
 
 def _reach(api: Api, job: Job, timeout: timedelta, relay: str | None = None) -> TCPStore:

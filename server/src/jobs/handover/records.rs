@@ -14,7 +14,9 @@ use crate::store::{Account, Resource};
 
 impl Holds {
     pub(super) fn save(&self, clock: Clock) -> saved::Holds {
-        let Self { live, ranks, last, charge: _ } = self;
+        // A newcomer that was waiting for word from a launcher waits for the next.
+        let Self { live, ranks, launchers, heard_at: _, listening_since: _, last, charge: _ } =
+            self;
         saved::Holds {
             live: live
                 .iter()
@@ -24,6 +26,7 @@ impl Holds {
                 .iter()
                 .map(|(&rank, hold)| saved::TakenRank { rank, hold: hold.clone() })
                 .collect(),
+            launchers: launchers.iter().cloned().collect(),
             last: last.map(|last| match last {
                 Parted::Dropped => LastHold::Dropped,
                 Parted::Lapsed(at) => LastHold::Lapsed(clock.save(at)),
@@ -36,11 +39,15 @@ impl Holds {
         account: &Arc<Account>,
         clock: Clock,
     ) -> Result<Self, Unfit> {
-        let saved::Holds { live, ranks, last } = from;
+        let saved::Holds { live, ranks, launchers, last } = from;
+        let entries = live.len() + ranks.len() + launchers.len();
         Ok(Self {
-            charge: account.charge(Resource::Bytes, (live.len() + ranks.len()) * ENTRY_BYTES)?,
+            charge: account.charge(Resource::Bytes, entries * ENTRY_BYTES)?,
             live: live.into_iter().map(|hold| (hold.id, clock.load(hold.lapses))).collect(),
             ranks: ranks.into_iter().map(|taken| (taken.rank, taken.hold)).collect(),
+            launchers: launchers.into_iter().collect(),
+            heard_at: None,
+            listening_since: None,
             last: last.map(|last| match last {
                 LastHold::Dropped => Parted::Dropped,
                 LastHold::Lapsed(at) => Parted::Lapsed(clock.load(at)),
