@@ -89,8 +89,10 @@ pub struct Connection {
     pub inbox: Inbox,
     pub receiving: Receiving,
     pub received_at: Instant,
-    /// How much of its inbox its lane's intake knows of.
+    /// How much of its input its lane's intake knows of.
     pub counted_input: u32,
+    /// A request of its has been finished since the intake last looked.
+    pub was_served: bool,
     pub input_end: Option<InputEnd>,
     /// It has sent faster than it was served, and gets one buffer at a time until it has drained.
     pub throttled: bool,
@@ -128,6 +130,7 @@ impl Connection {
             receiving: Receiving::No,
             received_at: now,
             counted_input: 0,
+            was_served: false,
             input_end: None,
             throttled: false,
             hungry: true,
@@ -241,9 +244,11 @@ impl Connection {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
     use std::time::Duration;
 
     use super::*;
+    use crate::reactor::intake::Intake;
     use crate::store::{Account, Resource};
 
     fn connection() -> Connection {
@@ -266,6 +271,22 @@ mod tests {
         assert_eq!(connection.next_receive(), None);
         connection.inbox.consume(1);
         assert_eq!(connection.next_receive(), Some(ReceiveMode::Once));
+    }
+
+    #[test]
+    #[allow(deprecated, reason = "the provider that the server uses")]
+    fn input_that_has_been_decrypted_still_counts_as_unserved() {
+        let provider = rustls::crypto::ring::default_provider();
+        let config = rustls::ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(rustls::server::ResolvesServerCertUsingSni::new()));
+        let mut connection = Connection { tls: Tls::new(config.into()).ok(), ..connection() };
+        connection.inbox.extend(&[0; 5], 5);
+        connection.input().extend(&[0; 100], 100);
+        Intake::default().recount(&mut connection);
+        assert_eq!(connection.counted_input, 105);
     }
 
     #[test]

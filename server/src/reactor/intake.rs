@@ -43,13 +43,13 @@ impl Intake {
         self.is_behind || !self.held.is_empty()
     }
 
-    /// Call when the connection's inbox may have changed. Returns whether it has shrunk.
+    /// Call when the connection's input may have changed. Decrypting it does not serve it.
     #[inline]
-    pub fn recount(&mut self, connection: &mut Connection) -> bool {
-        let now = connection.inbox.unserved().len().try_into().unwrap_or(u32::MAX);
+    pub fn recount(&mut self, connection: &mut Connection) {
+        let decrypted = connection.tls.as_ref().map_or(0, |tls| tls.plaintext.unserved().len());
+        let now = (connection.inbox.unserved().len() + decrypted).try_into().unwrap_or(u32::MAX);
         let before = std::mem::replace(&mut connection.counted_input, now);
         self.unserved = self.unserved - before as usize + now as usize;
-        now < before
     }
 }
 
@@ -102,7 +102,8 @@ impl Reactor {
     pub(super) fn receive(&mut self, driver: &mut impl Driver, index: usize) {
         let connection = &mut self.connections[index];
         let intake = &mut self.lanes[connection.lane].intake;
-        let was_served = intake.recount(connection);
+        intake.recount(connection);
+        let was_served = std::mem::take(&mut connection.was_served);
         let Some(mode) = connection.next_receive() else { return };
         if !intake.is_rationed() {
             return connection.start_receiving(driver, mode);

@@ -275,6 +275,7 @@ fn serve_requests(
         }
     };
     if requests > 0 {
+        connection.was_served = true;
         cx.job.count_requests(requests);
     }
     visit

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 
+use muster_wire::pytorch::READY;
 use musterd::settings::{Quota, TenantSettings, TlsFiles, Token};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
@@ -11,7 +12,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Client, Setup, TestServer, noise, port_of, request};
+use crate::harness::{Client, Musterd, Setup, TestServer, musterd, noise, port_of, request};
 
 in_every_setup!(
     large_values_and_wake_ups_pass_through_tls,
@@ -138,4 +139,44 @@ fn a_job_refuses_all_but_its_own_tenants_certificates(setup: Setup) {
     assert_eq!(site.server.admin.metric("muster_refusals_total{reason=\"tls\"}"), 4);
     let keys = ask(&mut site.connect(address, Some(1)), request().validate().num_keys().bytes(), 8);
     assert_eq!(keys.unwrap(), [0; 8]);
+}
+
+#[test]
+#[ignore = "its handshakes take seconds in a debug build"]
+fn a_large_job_that_outruns_its_reactor_waits_in_its_sockets() {
+    let (files, authority) = (tempfile::tempdir().unwrap(), authority("site"));
+    let (certificate, key) = issue(&authority);
+    let [cert, key, ca] =
+        [("cert", certificate.pem()), ("key", key.serialize_pem()), ("ca", authority.pem())]
+            .map(|(name, pem)| save(files.path(), name, &pem));
+    // A server that took in the 50 MB as fast as it came would refuse ranks for want of memory.
+    let settings = format!(
+        "memory_max = '36MiB'\ntls_cert = {cert:?}\ntls_key = {key:?}\n[tenants.a]\ntoken = 'a'\nclient_ca = {ca:?}"
+    );
+    let file = save(files.path(), "toml", &settings);
+    let flags = [
+        "--io",
+        "epoll",
+        "--reactors",
+        "1",
+        "--spread-after",
+        "1",
+        "--config",
+        file.to_str().unwrap(),
+    ];
+    let mut server = Musterd::spawn(&mut musterd(&flags));
+    let address = port_of(&server.admin().api(Some("a")).create("job", json!({})));
+    let mut ranks =
+        Vec::from_iter((0..256).map(|_| connect(address, &authority, Some(&authority))));
+    let key = "k".repeat(90);
+    let greeting = request().validate().set(&key, "v").ping(*b"ping").take();
+    for rank in &mut ranks {
+        ask(rank, &greeting, 4).unwrap();
+        rank.conn.set_buffer_limit(None);
+    }
+    // Sealed beforehand, so that they come as fast as they would from many hosts.
+    let long_check = request().check(&vec![&key; 2000]).take();
+    ranks.iter_mut().for_each(|rank| rank.conn.writer().write_all(&long_check).unwrap());
+    ranks.iter_mut().for_each(|rank| rank.flush().unwrap());
+    ranks.iter_mut().for_each(|rank| assert_eq!(ask(rank, &[], 1).unwrap(), [READY]));
 }

@@ -36,6 +36,7 @@ impl Connection {
             receiving: _,
             received_at: _,
             counted_input: _,
+            was_served: _,
             input_end,
             throttled: _,
             hungry: _,
