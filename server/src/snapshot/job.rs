@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Incidents, Moment, Sockets, Store, WallTime};
+use super::{Bytes, Incidents, Moment, Sockets, Store, WallTime, options};
 use crate::settings::JobOptions;
 
 /// The quota holds only if the new settings do not name the tenant.
@@ -35,6 +35,7 @@ pub struct Job {
     pub address: SocketAddr,
     /// As the job API spells them, which is fixed too. An option may be what keeps strangers out,
     /// so here alone a name that the reader does not know is an error.
+    #[serde(serialize_with = "options::write")]
     pub options: JobOptions,
     pub home: usize,
     pub credential: String,
@@ -102,6 +103,7 @@ pub struct EndedJob {
     pub is_standing: bool,
     pub host: String,
     pub port: u16,
+    #[serde(serialize_with = "options::write", deserialize_with = "options::read_known")]
     pub options: JobOptions,
     pub created_at: WallTime,
     pub ended_at: Option<WallTime>,

@@ -8,6 +8,7 @@ mod clock;
 mod connection;
 mod incidents;
 mod job;
+mod options;
 mod session;
 mod store;
 

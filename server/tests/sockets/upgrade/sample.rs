@@ -59,6 +59,25 @@ fn no_field_of_the_stored_sample_is_lost_in_reading() {
     assert_eq!(stored.difference(&kept).collect::<Vec<_>>(), [""; 0]);
 }
 
+#[test]
+fn an_option_of_a_later_release_is_refused_only_in_a_running_job() {
+    let with_new_option = |path: &[&str]| {
+        let mut state = decode(SAMPLE);
+        let options = path.iter().fold(&mut state, |value, step| match value {
+            Value::Map(it) => &mut it.iter_mut().find(|it| it.0.as_str() == Some(step)).unwrap().1,
+            Value::Array(items) => &mut items[0],
+            other => panic!("{other} has no {step}"),
+        });
+        let Value::Map(options) = options else { panic!("{options} is no record") };
+        options.push(("novelty".into(), true.into()));
+        let mut bytes = Vec::new();
+        rmpv::encode::write_value(&mut bytes, &state).unwrap();
+        Snapshot::read(&bytes[..]).map(drop).map_err(|error| error.to_string())
+    };
+    assert_eq!(with_new_option(&["history", "0", "options"]), Ok(()));
+    assert!(with_new_option(&["leases", "0", "job", "options"]).unwrap_err().contains("novelty"));
+}
+
 /// The far ends of the sockets that were handed over.
 struct Peers {
     admin: Admin,
