@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Barrier;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 
 use fastrand::Rng;
 use muster_wire::pytorch::{READY, WAIT_CANCELED};
@@ -12,7 +13,7 @@ use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
 use crate::harness::{Client, Musterd, PATIENCE, REACTORS, Setup, all_at_once, request};
 
-on_both_drivers!(each_key_is_linearizable);
+on_both_drivers!(each_key_is_linearizable, rewriting_a_value_never_undoes_another_write);
 
 const CLIENTS: usize = 2 * REACTORS;
 const KEYS: u64 = 100;
@@ -128,15 +129,19 @@ fn verdict(history: &[Operation<Key>]) -> CheckResult {
     check_operations_timeout(history, PATIENCE)
 }
 
-fn each_key_is_linearizable(setup: Setup) {
+fn start<const N: usize>(setup: Setup) -> (Musterd, [Client; N]) {
     let flags = ["--reactors", &REACTORS.to_string(), "--spread-after", "0"];
     let mut musterd = Musterd::spawn(&mut setup.command(&flags));
-    let mut clients = [musterd.address(); CLIENTS].map(Client::join);
+    let clients = [musterd.address(); N].map(Client::join);
     for reactor in 0..REACTORS {
         let series = format!("muster_reactor_connections{{reactor=\"{reactor}\"}}");
-        musterd.admin().await_metric(&series, (CLIENTS / REACTORS) as u64);
+        musterd.admin().await_metric(&series, (N / REACTORS) as u64);
     }
+    (musterd, clients)
+}
 
+fn each_key_is_linearizable(setup: Setup) {
+    let (_musterd, mut clients) = start::<CLIENTS>(setup);
     let (clock, mut overlaps) = (AtomicI64::new(0), 0);
     for key in 0..std::env::var("KEYS").map_or(KEYS, |it| it.parse().unwrap()) {
         let (name, start) = (key.to_string(), Barrier::new(CLIENTS));
@@ -156,6 +161,35 @@ fn each_key_is_linearizable(setup: Setup) {
         assert_eq!(verdict(&history), CheckResult::Ok, "key {key}:\n{}", String::from_iter(lines));
     }
     assert!(overlaps > 0, "no two requests were ever under way together");
+}
+
+/// Clients that await each reply leave a reactor idle nearly always, so a gap of nanoseconds between
+/// a read and its write is seldom hit. Here the other reactors do nothing but read and write back,
+/// which changes nothing in any order. So one client must see just its own additions.
+fn rewriting_a_value_never_undoes_another_write(setup: Setup) {
+    const BATCHES: usize = 40;
+    const ROUNDS: usize = 400;
+    /// Two values of one digit, and a total.
+    const ROUND_REPLY_BYTES: usize = 2 * (8 + 1) + 8;
+    let (_musterd, [mut adder, rewriters @ ..]) = start::<REACTORS>(setup);
+    adder.add("k", 0);
+    let mut round = request();
+    round.compare_set("k", "0", "0").compare_set("k", "1", "1").append("k", "").add("k", 0);
+    let batch = &round.bytes().repeat(ROUNDS);
+
+    thread::scope(|scope| {
+        let rewriters = rewriters.map(|mut client| {
+            scope.spawn(move || {
+                for _ in 0..BATCHES {
+                    client.write(batch);
+                    client.read(ROUNDS * ROUND_REPLY_BYTES);
+                }
+            })
+        });
+        while !rewriters.iter().all(|it| it.is_finished()) {
+            assert_eq!([adder.add("k", 1), adder.add("k", -1)], [1, 0]);
+        }
+    });
 }
 
 #[test]
