@@ -8,6 +8,9 @@ use super::sections::add_counts;
 use super::{Outcome, Report, Run};
 use crate::slice::Slice;
 
+/// In one file. It keeps the sum over every slice within a histogram's counters.
+const TIMINGS_MAX: u128 = 1 << 48;
+
 /// `paths` must not be empty. One whole report comes back as it was.
 pub fn merge(paths: &[PathBuf]) -> Result<Report> {
     let mut sum = read(&paths[0])?;
@@ -25,6 +28,10 @@ pub fn merge(paths: &[PathBuf]) -> Result<Report> {
             "the report of slice {} is missing",
             missing.unwrap_or_default()
         );
+        ensure!(
+            setup.slices.len() == count as usize,
+            "a slice is given twice, or is another run's"
+        );
     }
     let results = results.into_iter().map(|it| Outcome::new(it.case, it.server, it.runs));
     Ok(Report::new(setup, results.collect(), sweeps))
@@ -35,6 +42,9 @@ fn read(path: &Path) -> Result<Report> {
         let file = std::io::BufReader::new(std::fs::File::open(path)?);
         let report: Report = serde_json::from_reader(file)?;
         ensure!(report.results.iter().all(|it| !it.runs.is_empty()), "a result has no runs");
+        let times = report.results.iter().flat_map(|it| &it.runs).flat_map(Run::percentiles);
+        let counts = times.flat_map(|(_, it)| &it.buckets).map(|bucket| u128::from(bucket.1));
+        ensure!(counts.sum::<u128>() <= TIMINGS_MAX, "it counts more timings than a run can take");
         Ok(report)
     };
     parse().with_context(|| format!("cannot read {} as a report of bench --json", path.display()))

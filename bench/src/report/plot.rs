@@ -118,8 +118,8 @@ impl Axis {
     const VALUE_MIN: f64 = 0.01;
 
     fn spanning(values: impl Iterator<Item = f64>, base: f64, from: f64, to: f64) -> Self {
-        let powers =
-            Spread::of(values.map(|it| it.max(Self::VALUE_MIN).log(base))).unwrap_or_default();
+        let powers = Spread::of(values.map(|it| it.clamp(Self::VALUE_MIN, f64::MAX).log(base)))
+            .unwrap_or_default();
         let low = powers.min.floor() as i32;
         Self { base, powers: (low, (powers.max.ceil() as i32).max(low + 1)), pixels: (from, to) }
     }
