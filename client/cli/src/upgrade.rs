@@ -1,14 +1,36 @@
 //! `muster upgrade`.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
 use crate::api::{Api, Upgraded};
 use crate::arguments::Format;
-use crate::failure::Failure;
+use crate::failure::{Failure, Kind};
 use crate::reports::render;
-use crate::terminal::escape;
+use crate::terminal::{escape, tell};
+
+/// After this long, a person wonders whether the command has hung.
+const REASSURE_AFTER: Duration = Duration::from_secs(10);
+const IN_THE_LOG: &str = r#"the server's log says "handed over" or "not upgraded""#;
 
 /// It is never retried: a request whose answer was lost may have been carried out.
 pub fn upgrade(api: &Api, force: bool, format: Format) -> Result<String, Failure> {
-    Ok(render(&api.upgrade(force)?, format, describe))
+    let (_waiting, answered) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if answered.recv_timeout(REASSURE_AFTER) == Err(RecvTimeoutError::Timeout) {
+            tell(&format!(
+                "still waiting; an upgrade goes on if this is interrupted, and in the end {IN_THE_LOG}"
+            ));
+        }
+    });
+    let upgraded = api.upgrade(force).map_err(|failure| match failure.kind {
+        Kind::Unavailable => {
+            failure.kind.because(format!("{failure}. If the request got there, {IN_THE_LOG}"))
+        }
+        _ => failure,
+    })?;
+    Ok(render(&upgraded, format, describe))
 }
 
 fn describe(upgraded: &Upgraded) -> String {

@@ -21,6 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use super::places::{Place, Places};
 use super::reply::Reply;
 use super::routes::{self, Cost};
+use super::visit::Visit;
 use super::{State, pooled};
 
 /// Scrapes, diagnoses and listings at once. The other handler threads stay free for holds.
@@ -29,7 +30,8 @@ const HEAD_BYTES_MAX: usize = 16 << 10;
 const BODY_BYTES_MAX: usize = 64 << 10;
 /// For a TLS handshake, for the head of a request, and for its body, each.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a whole connection, so that a client that does not read cannot keep its place.
+/// For a whole connection, so that a client that does not read cannot keep its place. An
+/// upgrade lifts it.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
@@ -40,6 +42,7 @@ pub struct Visitor {
     /// For listings of a whole pool.
     pub merges: Arc<Semaphore>,
     pub place: Place,
+    visit: Arc<Visit>,
 }
 
 pub async fn serve(listener: TcpListener, state: Arc<State>) {
@@ -47,21 +50,23 @@ pub async fn serve(listener: TcpListener, state: Arc<State>) {
     let [surveys, merges] = [SURVEYS_MAX; 2].map(|turns| Arc::new(Semaphore::new(turns)));
     loop {
         match state.door.admit(|| listener.accept()).await {
-            (Ok((stream, _)), admitted) => {
+            (Ok((stream, peer)), admitted) => {
                 let place = places.take().await;
                 let (state, surveys, merges) = (state.clone(), surveys.clone(), merges.clone());
-                let visitor = Visitor { state, surveys, merges, place };
+                let visit = Arc::new(Visit::new(peer));
+                let visitor = Visitor { state, surveys, merges, place, visit };
                 tokio::spawn(async move {
                     tokio::select! {
                         biased;
                         () = visitor.place.evicted() => {
                             tracing::warn!("the admin address is full, so its slowest client was closed");
                         }
-                        served = timeout(CONNECTION_TIMEOUT, serve_connection(stream, &visitor)) => {
-                            if let Ok(Err(error)) = served {
+                        served = serve_connection(stream, &visitor) => {
+                            if let Err(error) = served {
                                 tracing::debug!(%error, "an admin connection failed");
                             }
                         }
+                        true = async { sleep(CONNECTION_TIMEOUT).await; visitor.visit.expire() } => {}
                     }
                     drop(admitted);
                 });
@@ -110,7 +115,8 @@ async fn respond(
     local: IpAddr,
     visitor: &Visitor,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    head.extensions.insert(visitor.visit.clone());
     let reply = match timeout(READ_TIMEOUT, Limited::new(body, BODY_BYTES_MAX).collect()).await {
         Ok(Ok(body)) => {
             pooled::handle(Request::from_parts(head, body.to_bytes()), local, visitor).await

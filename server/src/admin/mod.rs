@@ -14,6 +14,7 @@ mod pooled;
 mod reply;
 mod routes;
 mod upgrade;
+mod visit;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};

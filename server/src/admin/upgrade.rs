@@ -1,6 +1,7 @@
 //! `POST /v1/upgrade`.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use hyper::body::Bytes;
 use hyper::header::ORIGIN;
@@ -9,8 +10,9 @@ use serde::Deserialize;
 
 use super::door::Shut;
 use super::reply::Reply;
+use super::visit::Visit;
 use super::{State, api};
-use crate::handover::UpgradeError;
+use crate::handover::{UpgradeError, Upgrader};
 use crate::jobs::Caller;
 
 #[derive(Deserialize)]
@@ -39,11 +41,20 @@ pub fn handle(state: &State, caller: &Caller, request: &Request<Bytes>) -> Resul
     let Some((upgrader, listener)) = state.upgrader.get() else {
         return Err(Reply::error(StatusCode::CONFLICT, "this server is part of another program"));
     };
+    let Some(visit) = request.extensions().get::<Arc<Visit>>().filter(|it| it.lift_deadline())
+    else {
+        return Err(Reply::error(
+            StatusCode::REQUEST_TIMEOUT,
+            "nobody is left to hear the outcome",
+        ));
+    };
 
     let mut shut = None;
     let shut_admin = || shut = Some(state.door.shut());
     let membership = state.pool.get().map(|member| member.save());
-    let outcome = upgrader.upgrade(&state.jobs, listener.as_fd(), membership, force, shut_admin);
+    let outcome = Upgrader::check_supervisor(visit.peer, listener).and_then(|()| {
+        upgrader.upgrade(&state.jobs, listener.as_fd(), membership, force, shut_admin)
+    });
     if let Ok(_) | Err(UpgradeError::Unconfirmed(_)) = outcome {
         shut.into_iter().for_each(Shut::for_good);
     }

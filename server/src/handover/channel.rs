@@ -11,6 +11,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::Map;
 
 use crate::snapshot::{FORMAT, FORMATS_READ, Snapshot};
 
@@ -40,6 +41,14 @@ pub enum Word {
     Failed {
         cause: String,
     },
+}
+
+impl Word {
+    /// `None` is a word that this release does not know.
+    pub fn parse(line: &[u8]) -> serde_json::Result<Option<Self>> {
+        let word: Map<_, _> = serde_json::from_slice(line)?;
+        Ok(serde_json::from_value(word.into()).ok())
+    }
 }
 
 pub fn send_state(
@@ -72,9 +81,12 @@ pub fn receive_state(mut channel: &UnixStream) -> io::Result<(Vec<OwnedFd>, Snap
     if magic != MAGIC || !FORMATS_READ.contains(&u32::from_le_bytes(format)) {
         return Err(io::Error::other("it is in no format that this release reads"));
     }
-    let mut descriptors = Vec::new();
-    while descriptors.len() < u32::from_le_bytes(count) as usize {
+    let (mut descriptors, count) = (Vec::new(), u32::from_le_bytes(count) as usize);
+    while descriptors.len() < count {
         receive_batch(channel, &mut descriptors)?;
+    }
+    if descriptors.len() > count {
+        return Err(io::Error::other("it has more sockets than its header says"));
     }
     // Nothing follows until we have answered, so the buffer cannot swallow the commit.
     Ok((descriptors, Snapshot::read(BufReader::with_capacity(BUFFER_BYTES, channel))?))

@@ -4,7 +4,7 @@
 //! Until the commit every socket is the old process's, and any failure leaves it as it was. After
 //! the commit every socket is the new one's.
 
-mod channel;
+pub mod channel;
 mod predecessor;
 mod successor;
 mod supervisor;

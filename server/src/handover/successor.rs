@@ -7,7 +7,6 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
-use serde_json::Map;
 
 use super::VARIABLE;
 use super::channel::{COMMIT, Word, send_state};
@@ -101,12 +100,12 @@ impl Successor {
         let deadline = Instant::now() + timeout;
         loop {
             let line = self.read_line(deadline).map_err(|error| self.explain(&error))?;
-            let word: Map<_, _> = serde_json::from_slice(&line)
+            let word = Word::parse(&line)
                 .map_err(|error| format!("does not answer as musterd does: {error}"))?;
-            match serde_json::from_value(word.into()) {
-                Ok(Word::Failed { cause }) => return Err(format!("failed: {cause}")),
+            match word {
+                Some(Word::Failed { cause }) => return Err(format!("failed: {cause}")),
                 word => {
-                    if let Some(heard) = word.ok().and_then(&awaited) {
+                    if let Some(heard) = word.and_then(&awaited) {
                         return Ok(heard);
                     }
                 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::process::Command;
@@ -16,7 +17,7 @@ use super::{VERSION, supervisor};
 use crate::jobs::Registry;
 use crate::reactor::Pool;
 use crate::snapshot::{Membership, Snapshot};
-use crate::systemd;
+use crate::{host, systemd};
 
 /// Jobs named in a refusal. The rest are counted.
 const NAMED_MAX: usize = 32;
@@ -91,6 +92,13 @@ impl Upgrader {
         }
     }
 
+    /// Call first. `peer` is who asks, through `admin`.
+    pub fn check_supervisor(peer: SocketAddr, admin: &TcpListener) -> Result<(), UpgradeError> {
+        let asker = || host::Process::connected(peer.port(), admin.local_addr().ok()?.port());
+        let objection = supervisor::objection(asker);
+        objection.map_or(Ok(()), |objection| Err(UpgradeError::Refused(objection)))
+    }
+
     /// `shut_admin` must keep the job API and housekeeping still from when it is called.
     pub fn upgrade(
         &self,
@@ -100,9 +108,6 @@ impl Upgrader {
         force: bool,
         shut_admin: impl FnOnce(),
     ) -> Result<Upgraded, UpgradeError> {
-        if let Some(objection) = supervisor::objection() {
-            return Err(UpgradeError::Refused(objection));
-        }
         let stage = self.stage.try_lock().filter(|stage| matches!(**stage, Stage::Serving));
         let busy = || UpgradeError::Refused("the server is upgrading or stopping already".into());
         let mut stage = stage.ok_or_else(busy)?;

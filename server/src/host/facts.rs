@@ -57,7 +57,7 @@ fn port_range(text: &str) -> Option<Ports> {
     Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
 }
 
-fn port_list(text: &str) -> Option<Vec<Ports>> {
+pub fn port_list(text: &str) -> Option<Vec<Ports>> {
     text.split_terminator(',').map(port_range).collect()
 }
 

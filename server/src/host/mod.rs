@@ -2,10 +2,11 @@
 //!
 //! `facts` reads the host, `judgement` weighs it without any I/O, and `report` says the result.
 
-mod facts;
+pub mod facts;
 mod judgement;
+pub mod processes;
 mod report;
-mod usage;
+pub mod usage;
 
 use std::io;
 
@@ -13,6 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::settings::Settings;
 
+pub use processes::Process;
 pub use report::Report;
 pub use usage::{listen_overflows, process_usage};
 

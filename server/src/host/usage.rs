@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 
 use rustix::param::{clock_ticks_per_second, page_size};
 
+use super::Process;
+
 /// Totals for every listener in the network namespace, other programs' included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListenOverflows {
@@ -30,7 +32,7 @@ pub fn listen_overflows() -> Option<ListenOverflows> {
 }
 
 pub fn process_usage() -> Option<ProcessUsage> {
-    let stat = parse_stat(&String::from_utf8_lossy(&fs::read("/proc/self/stat").ok()?))?;
+    let stat = Process::this()?;
     let seconds = |ticks: u64| ticks as f64 / clock_ticks_per_second() as f64;
     Some(ProcessUsage {
         cpu_seconds: seconds(stat.cpu_ticks),
@@ -41,30 +43,11 @@ pub fn process_usage() -> Option<ProcessUsage> {
     })
 }
 
-fn parse_netstat(text: &str) -> Option<ListenOverflows> {
+pub fn parse_netstat(text: &str) -> Option<ListenOverflows> {
     let mut rows = text.lines().filter_map(|line| line.strip_prefix("TcpExt:"));
     let columns = rows.next()?.split_whitespace().zip(rows.next()?.split_whitespace());
     let count = |wanted| columns.clone().find(|&(name, _)| name == wanted)?.1.parse().ok();
     Some(ListenOverflows { overflows: count("ListenOverflows")?, drops: count("ListenDrops")? })
-}
-
-#[derive(Debug, PartialEq, Eq)]
-struct Stat {
-    cpu_ticks: u64,
-    start_ticks: u64,
-    resident_pages: u64,
-}
-
-fn parse_stat(text: &str) -> Option<Stat> {
-    // The second field is the program's name, which may hold spaces and parentheses.
-    let from_third: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
-    // Numbered as in proc(5).
-    let field = |number: usize| from_third.get(number - 3)?.parse::<u64>().ok();
-    Some(Stat {
-        cpu_ticks: field(14)? + field(15)?,
-        start_ticks: field(22)?,
-        resident_pages: field(24)?,
-    })
 }
 
 fn open_descriptors() -> Option<u64> {
@@ -82,9 +65,12 @@ fn boot_time_seconds() -> Option<u64> {
     if let Some(&seconds) = BOOT_TIME.get() {
         return Some(seconds);
     }
-    let text = fs::read_to_string("/proc/stat").ok()?;
-    let seconds = text.lines().find_map(|line| line.strip_prefix("btime "))?.parse().ok()?;
+    let seconds = parse_boot_time(&fs::read_to_string("/proc/stat").ok()?)?;
     Some(*BOOT_TIME.get_or_init(|| seconds))
+}
+
+pub fn parse_boot_time(text: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix("btime "))?.parse().ok()
 }
 
 #[cfg(test)]
@@ -97,13 +83,6 @@ mod tests {
                     TcpExt: TW ListenOverflows ListenDrops\nTcpExt: 5 7 9\n";
         assert_eq!(parse_netstat(text), Some(ListenOverflows { overflows: 7, drops: 9 }));
         assert_eq!(parse_netstat("TcpExt: TW\nTcpExt: 5\n"), None);
-    }
-
-    #[test]
-    fn an_odd_program_name_does_not_shift_the_fields() {
-        let text = "1 (a) b (c) S 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25";
-        let stat = Stat { cpu_ticks: 14 + 15, start_ticks: 22, resident_pages: 24 };
-        assert_eq!(parse_stat(text), Some(stat));
     }
 
     #[test]

@@ -18,9 +18,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The whole exchange, including its turn in the server's backlog.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// For a POST, which is an upgrade and cannot be repeated. The server hangs up before this.
-const UPGRADE_TIMEOUT: Duration = Duration::from_secs(35);
-
 /// A list of a job on every port is under half of this.
 const REPLY_BYTES_MAX: u64 = 128 << 20;
 
@@ -90,7 +87,8 @@ impl Http {
         path: &str,
         body: Option<Value>,
     ) -> Result<(u16, Vec<u8>), ureq::Error> {
-        let timeout = if method == Method::POST { UPGRADE_TIMEOUT } else { REQUEST_TIMEOUT };
+        // A POST is an upgrade. It cannot be repeated, and takes as long as the state is large.
+        let timeout = (method != Method::POST).then_some(REQUEST_TIMEOUT);
         let mut request = Request::builder().method(method).uri(self.address.url(path));
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.secret));
@@ -99,7 +97,7 @@ impl Http {
             Some(body) => {
                 let request = request.header("Content-Type", "application/json");
                 let request = self.agent.configure_request(request.body(body.to_string())?);
-                self.agent.run(request.timeout_global(Some(timeout)).build())
+                self.agent.run(request.timeout_global(timeout).build())
             }
             None => self.agent.run(request.body(())?),
         }?;

@@ -108,3 +108,18 @@ fn a_new_program_that_fails_after_the_commit_is_not_called_a_success() {
     site.fail_to_upgrade("upgrade_unconfirmed", "too late, after it had been given every job");
     site.first.exit_status();
 }
+
+#[test]
+#[ignore = "it must outlast the 30 s that any other admin connection gets"]
+fn the_outcome_of_a_slow_upgrade_reaches_whoever_asked() {
+    let mut site = Site::start(ON_EPOLL);
+    let mut bystander = Bystander::join(site.address);
+    bystander.worker.send(request().set("ballast", noise(1, 4 << 20))).sync();
+    // Taking the state slowly earns it the time to restore it slowly.
+    site.install_script(
+        r#"pause_jobs; for _ in 1 2 3; do sleep 3; head -c 1M >/dev/null; done
+        timeout 24 cat >/dev/null; say '{"failed": {"cause": "at long last"}}'"#,
+    );
+    site.fail_to_upgrade(FAILED, "at long last");
+    bystander.lost_nothing();
+}

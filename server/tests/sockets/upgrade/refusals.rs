@@ -1,9 +1,8 @@
 //! Upgrades that the server will not begin.
 
-use std::path::Path;
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::site::{MUSTERD, ON_EPOLL, Site};
 use crate::faults::Bystander;
@@ -91,49 +90,69 @@ fn one_upgrade_runs_at_a_time_and_jobs_are_served_while_the_new_program_starts()
 const CONTAINER: [&str; 6] =
     ["unshare", "--user", "--map-root-user", "--pid", "--mount-proc", "--kill-child"];
 
-/// Returns a shell that goes by the name of a container's init.
-fn init_in(directory: &Path) -> String {
-    let init = directory.join("docker-init");
-    std::os::unix::fs::symlink("/bin/bash", &init).unwrap();
-    init.to_str().unwrap().into()
-}
-
 fn start_under(wrapper: &[&str]) -> Musterd {
     let (plain, mut command) = (musterd(&[]), Command::new(wrapper[0]));
     let variables = plain.get_envs().filter_map(|(name, value)| Some((name, value?)));
     Musterd::spawn(command.args(&wrapper[1..]).arg(MUSTERD).env_clear().envs(variables))
 }
 
+/// `script` is PID 1, and has the server's path as `$0`.
+fn start_in_a_container(script: &str) -> Musterd {
+    start_under(&[&CONTAINER[..], &["bash", "-c", script]].concat())
+}
+
+fn ask_for_an_upgrade(server: &mut Musterd) -> (u16, Value) {
+    server.admin().api(None).call("POST", "/v1/upgrade", json!({"force": true}))
+}
+
 #[test]
 fn it_is_refused_where_the_new_process_would_be_ended_with_the_old() {
-    let directory = tempfile::tempdir().unwrap();
-    let init = init_in(directory.path());
-    let under_an_init = [&CONTAINER[..], &[&init, "-c", "$0; exit"]].concat();
-    for (wrapper, saying) in [
-        (&CONTAINER[..], "musterd is PID 1"),
-        (&under_an_init, "runs under docker-init"),
-        (&["bash", "-c", "SYSTEMD_EXEC_PID=$$ exec $0"], "needs Type=notify"),
+    for (mut server, saying) in [
+        (start_under(&CONTAINER), "musterd is PID 1"),
+        (start_in_a_container("$0; exit"), "ends with bash (pid 1)"),
+        (start_in_a_container("(sleep 600 & nohup $0 & wait $!); exit"), "ends with bash"),
+        (start_in_a_container("setsid --wait $0; exit"), "ends with bash"),
+        (start_under(&["bash", "-c", "SYSTEMD_EXEC_PID=$$ exec $0"]), "needs Type=notify"),
+        (start_in_a_container("export SYSTEMD_EXEC_PID=1; $0; exit"), "needs Type=notify"),
     ] {
-        let mut server = start_under(wrapper);
         let bystander = Bystander::join(server.address());
-        let (status, reply) =
-            server.admin().api(None).call("POST", "/v1/upgrade", json!({"force": true}));
+        let (status, reply) = ask_for_an_upgrade(&mut server);
         assert!(status == 409 && reply.to_string().contains(saying), "{reply}");
         bystander.lost_nothing();
     }
 }
 
 #[test]
-fn a_successor_that_an_init_has_adopted_is_not_refused() {
+fn in_a_container_it_goes_ahead_where_the_exit_is_known_to_end_nothing() {
     let directory = tempfile::tempdir().unwrap();
-    let (init, exited) = (init_in(directory.path()), directory.path().join("exited"));
-    let in_a_shell = format!("($0; touch {exited:?}; sleep 600); exit");
-    let mut server = start_under(&[&CONTAINER[..], &[&init, "-c", &in_a_shell]].concat());
-    let (bystander, operator) = (Bystander::join(server.address()), server.admin().api(None));
-    for _ in 0..2 {
-        let (status, reply) = operator.call("POST", "/v1/upgrade", json!({}));
-        assert_eq!(status, 200, "{reply}");
-        eventually("the first process's exit", true, || exited.exists());
+    let adopted = directory.path().join("adopted");
+    let by_a_login_that_has_ended =
+        format!("setsid --wait bash -c '$0 &' $0; touch {adopted:?}; sleep 600");
+    let at_a_prompt = "(echo \"$0 2>&3\"; sleep 600) | script -qc 'bash --rcfile /dev/null' /dev/null 3>&2 >/dev/null";
+    for script in [&by_a_login_that_has_ended, at_a_prompt] {
+        let mut server = start_in_a_container(script);
+        let bystander = Bystander::join(server.address());
+        eventually("the login's end", true, || adopted.exists());
+        for _ in 0..2 {
+            let (status, reply) = ask_for_an_upgrade(&mut server);
+            assert_eq!(status, 200, "{script}: {reply}");
+        }
+        bystander.lost_nothing();
     }
+}
+
+#[test]
+fn in_a_container_a_script_may_upgrade_the_server_that_it_started() {
+    let directory = tempfile::tempdir().unwrap();
+    let port = directory.path().join("port");
+    let mut server = start_in_a_container(&format!(
+        "($0 & until [[ -s {port:?} ]]; do sleep 0.01; done
+        exec 3<>/dev/tcp/127.0.0.1/$(<{port:?})
+        printf 'POST /v1/upgrade HTTP/1.1\\r\\nHost: localhost\\r\\n\\r\\n' >&3
+        head -1 <&3 >&2; sleep 600); exit"
+    ));
+    let bystander = Bystander::join(server.address());
+    std::fs::write(&port, server.admin().0.port().to_string()).unwrap();
+    assert_eq!(server.line_with("HTTP/1.1").trim_end(), "HTTP/1.1 200 OK");
     bystander.lost_nothing();
 }
