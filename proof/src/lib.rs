@@ -25,3 +25,27 @@ mod cli {
     pub mod flags;
 }
 use cli::{failure, variables};
+
+#[path = "../../client/relay/src/driver"]
+#[allow(dead_code)]
+mod relay_driver {
+    pub mod owner;
+    pub mod rank;
+}
+
+#[path = "../../bench/src"]
+#[allow(dead_code, unused_imports)]
+mod bench {
+    pub mod driver;
+    pub mod latency;
+    pub mod report;
+    pub mod scenario;
+    pub mod script;
+    pub mod slice;
+
+    #[path = "host/cpus.rs"]
+    pub mod cpus;
+    #[path = "server/spec.rs"]
+    pub mod spec;
+}
+use bench::{driver, latency, scenario, script, slice};

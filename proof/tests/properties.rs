@@ -57,3 +57,31 @@ fn any_small_number_in_a_snapshot_may_be_the_largest() {
         }
     }
 }
+
+#[test]
+fn a_hand_over_with_more_sockets_than_its_header_says_is_refused() {
+    let state = named("handover_state").unwrap();
+    for seed in 0..16 {
+        let mut input = state.example(&mut Rng::with_seed(seed));
+        let count = &mut input[1 + b"musterd\n".len() + size_of::<u32>()];
+        let was_none = *count == 0;
+        *count = count.saturating_sub(1);
+        assert_eq!(state.check(&input), was_none);
+    }
+}
+
+#[test]
+fn a_report_with_impossible_figures_is_refused_or_drawn() {
+    let reports = named("bench_reports").unwrap();
+    for (honest, edited, is_merged) in [
+        ("[10,2]", "[10,18446744073709551615]", false),
+        (r#""slices":["#, r#""slices":[{"count":1,"index":1},"#, false),
+        (r#""within_seconds":60"#, r#""within_seconds":1e308"#, true),
+    ] {
+        for seed in 0..16 {
+            let input = reports.example(&mut Rng::with_seed(seed));
+            let text = str::from_utf8(&input[1..]).unwrap().replace(honest, edited);
+            assert_eq!(reports.check(format!("0{text}").as_bytes()), is_merged, "{edited}");
+        }
+    }
+}

@@ -1,8 +1,19 @@
-//! For the tests of every crate: what to do on a host that lacks something a test needs.
+//! For the tests of every crate: private parsers, and what to do on a host that lacks something.
 
 use std::io::{self, Write};
 
 use crate::{host, reactor};
+
+/// Those that the fuzzer cannot otherwise reach.
+pub mod parsers {
+    pub use crate::handover::channel::{Word, receive_state};
+    pub use crate::host::facts::port_list;
+    pub use crate::host::processes::{Process, parse_socket};
+    pub use crate::host::usage::{parse_boot_time, parse_netstat};
+    pub use crate::pool::etcd::{Entry, Found, Lease, Streamed, Transacted, interpret};
+    pub use crate::pool::records::{Claim, Keys, Lost, Peer, Presence};
+    pub use crate::settings::memory::usable_bytes;
+}
 
 /// Says that the calling test proved nothing. Under `CI=true` that is a failure.
 pub fn could_not_run(why: &str) {

@@ -9,12 +9,16 @@ use muster_wire::relay::{Control, Frame, Record, VERSION, Welcome};
 use muster_wire::torch_npu::{Header, Kind, Layout};
 use serde_json::json;
 
+pub use super::bench::examples::*;
 use super::codecs::{NUMBERINGS, PADDLE_NUMBERINGS, SHAPES};
+pub use super::etcd::examples::*;
+pub use super::handover::examples::*;
+pub use super::kernel::examples::*;
 use super::texts::SETTINGS;
 use super::{LIMITS, SEPARATOR, api, pick, relay};
 use crate::node::Node;
 
-fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     pick(rng.u8(..), choices)
 }
 

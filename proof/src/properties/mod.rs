@@ -1,8 +1,12 @@
 //! What must hold of each parser, whatever bytes it is given.
 
 mod api;
+mod bench;
 mod codecs;
+mod etcd;
 mod examples;
+mod handover;
+mod kernel;
 mod relay;
 mod sessions;
 mod snapshot;
@@ -53,12 +57,21 @@ pub const PROPERTIES: &[Property] = properties![
     relay::relay_ranks,
     relay::relay_link,
     snapshot::snapshot,
+    handover::handover_state,
+    handover::handover_words,
     api::api_request,
     texts::counter,
     texts::job_request,
     texts::setting_values,
     texts::config_file,
     texts::command_line,
+    kernel::proc_files,
+    kernel::cgroup_files,
+    kernel::rank_process,
+    etcd::etcd_replies,
+    etcd::etcd_records,
+    bench::bench_flags,
+    bench::bench_reports,
 ];
 
 pub fn named(name: &str) -> Option<&'static Property> {

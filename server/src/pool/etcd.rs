@@ -78,12 +78,12 @@ pub struct Entry {
 }
 
 #[derive(Deserialize)]
-struct Transacted {
+pub struct Transacted {
     header: Header,
     #[serde(default)]
     succeeded: bool,
     #[serde(default)]
-    responses: Vec<Outcome>,
+    pub responses: Vec<Outcome>,
 }
 
 #[derive(Deserialize)]
@@ -93,13 +93,13 @@ struct Header {
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+pub struct Outcome {
     #[serde(default)]
-    response_range: Found,
+    pub response_range: Found,
 }
 
 #[derive(Deserialize)]
-struct Lease {
+pub struct Lease {
     #[serde(rename = "ID", deserialize_with = "number")]
     id: u64,
     #[serde(rename = "TTL", default, deserialize_with = "number")]
@@ -107,7 +107,7 @@ struct Lease {
 }
 
 #[derive(Deserialize)]
-struct Streamed<T> {
+pub struct Streamed<T> {
     result: T,
 }
 
@@ -210,7 +210,7 @@ impl Etcd {
     }
 }
 
-fn interpret<T: DeserializeOwned>(status: u16, body: &[u8]) -> Result<T, String> {
+pub fn interpret<T: DeserializeOwned>(status: u16, body: &[u8]) -> Result<T, String> {
     if let (200, Ok(reply)) = (status, serde_json::from_slice(body)) {
         return Ok(reply);
     }

@@ -5,7 +5,7 @@
 
 mod amnesia;
 mod directory;
-mod etcd;
+pub mod etcd;
 mod http;
 mod ledger;
 mod liveness;
@@ -13,7 +13,7 @@ mod membership;
 mod peers;
 mod placement;
 mod reaper;
-mod records;
+pub mod records;
 mod rivalry;
 mod succession;
 

@@ -12,7 +12,7 @@ pub(super) fn default_budget() -> u64 {
         .map_or(BUDGET_BYTES_UNKNOWN_HOST, |bytes| ((bytes / 2) >> 20).max(1) << 20)
 }
 
-fn usable_bytes(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+pub fn usable_bytes(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
     let host = read(Path::new("/proc/meminfo")).and_then(|meminfo| {
         let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
         total.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)

@@ -9,7 +9,7 @@ mod file;
 mod invocation;
 mod job_options;
 mod layers;
-mod memory;
+pub(crate) mod memory;
 mod tenants;
 #[cfg(test)]
 mod tests;

@@ -77,7 +77,7 @@ pub fn list(relay: SocketAddrV4) -> HashMap<SocketAddrV4, Owner> {
 }
 
 /// Each 32 bits of the address are printed as a number in this host's byte order.
-fn address(text: &str) -> Option<SocketAddrV4> {
+pub fn address(text: &str) -> Option<SocketAddrV4> {
     let (host, port) = text.split_once(':')?;
     let words = host.as_bytes().chunks(8).map(|digits| {
         u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok().map(u32::to_ne_bytes)

@@ -1,0 +1,135 @@
+//! The readers of `/proc` and of cgroup files.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io::{Read, Write};
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+
+use musterd::testing::parsers::{
+    Process, parse_boot_time, parse_netstat, parse_socket, port_list, usable_bytes,
+};
+
+use super::parts;
+use crate::relay_driver::{owner, rank};
+
+const LAUNCHED_RANK: u32 = 77;
+
+fn stat_of(name: &str) -> String {
+    format!("9 ({name}) S{}", String::from_iter((4..=52).map(|number| format!(" {number}"))))
+}
+
+/// Every reader is given the text. What it finds is in the text or reads back, and a process's name
+/// changes nothing else that is known of it.
+pub fn proc_files(_: u8, bytes: &[u8]) -> bool {
+    let text = &*String::from_utf8_lossy(bytes);
+    let named = Process { name: text.into(), ..Process::parse(&stat_of("")).unwrap() };
+    assert_eq!(Process::parse(&stat_of(text)), Some(named));
+
+    let mut numbers = Vec::from_iter(parse_boot_time(text));
+    numbers.extend(parse_netstat(text).into_iter().flat_map(|it| [it.overflows, it.drops]));
+    numbers.extend(parse_socket(text).map(|(_, inode)| inode));
+    numbers.extend(Process::parse(text).map(|it| it.resident_pages));
+    assert!(numbers.iter().all(|number| text.contains(&number.to_string())));
+
+    let ports = port_list(text).inspect(|ports| {
+        let shown = Vec::from_iter(ports.iter().map(|it| format!("{}-{}", it.start(), it.end())));
+        assert_eq!(port_list(&shown.join(",")).as_ref(), Some(ports));
+    });
+    let address = owner::address(text).inspect(|address| {
+        let host = u32::from_ne_bytes(Ipv4Addr::octets(address.ip()));
+        assert_eq!(owner::address(&format!("{host:08X}:{:04X}", address.port())), Some(*address));
+    });
+    !numbers.is_empty() || ports.is_some() || address.is_some()
+}
+
+/// The parts are `meminfo`, the list of groups, and each limit in the order read. Nothing is opened
+/// but limits under the cgroup mount, and none of them can raise the answer.
+pub fn cgroup_files(_: u8, bytes: &[u8]) -> bool {
+    let texts = Vec::from_iter(parts(bytes).map(|it| String::from_utf8_lossy(it).into_owned()));
+    let [meminfo, groups, limits @ ..] = &texts[..] else { return false };
+    let usable = |limits: &[String]| {
+        let limits = RefCell::new(limits.iter());
+        usable_bytes(|path: &Path| match path.to_str().unwrap() {
+            "/proc/meminfo" => Some(meminfo.clone()),
+            "/proc/self/cgroup" => Some(groups.clone()),
+            path => {
+                assert!(path.starts_with("/sys/fs/cgroup/"), "{path}");
+                assert!(path.ends_with("/memory.max") || path.ends_with("/memory.limit_in_bytes"));
+                limits.borrow_mut().next().cloned()
+            }
+        })
+    };
+    let (limited, unlimited) = (usable(limits), usable(&[]));
+    assert!(limited.unwrap_or(u64::MAX) <= unlimited.unwrap_or(u64::MAX));
+    limited.is_some()
+}
+
+/// The relay looks up a real process. The parts are its `RANK`, another variable's value, and its
+/// arguments. It is the rank that it states, or else its launcher's, unless it is torchrun.
+pub fn rank_process(_: u8, bytes: &[u8]) -> bool {
+    let [stated, other, words @ ..] = &Vec::from_iter(parts(bytes))[..] else { return false };
+    if bytes.contains(&0) {
+        return false;
+    }
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    let inode = rustix::fs::fstat(&theirs).unwrap().st_ino;
+    // The shell takes its commands from the socket, and only holds the words.
+    let mut shell = Command::new("/bin/sh")
+        .args(["-s", "--"])
+        .args(words.iter().map(|word| OsStr::from_bytes(word)))
+        .env_clear()
+        .envs([("LOCAL_RANK", OsStr::from_bytes(other)), ("RANK", OsStr::from_bytes(stated))])
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    ours.write_all(b"echo >&0\n").unwrap();
+    ours.read_exact(&mut [0]).unwrap();
+    let launched = [(process::id(), LAUNCHED_RANK)].into_iter().collect();
+    let found = rank::find([inode].into_iter().collect(), &launched).remove(&inode);
+    drop(ours);
+    shell.wait().unwrap();
+
+    let stated = str::from_utf8(stated).ok().and_then(|it| it.trim().parse().ok());
+    match found {
+        Some(rank) => assert_eq!(rank, stated.unwrap_or(LAUNCHED_RANK)),
+        None => assert!(words.iter().any(|word| String::from_utf8_lossy(word).contains("torch"))),
+    }
+    found.is_some()
+}
+
+pub mod examples {
+    use fastrand::Rng;
+
+    use crate::properties::examples::one_of;
+
+    pub fn proc_files(_: u8, rng: &mut Rng) -> Vec<u8> {
+        let files = [
+            &super::stat_of("a) (b"),
+            "cpu 1 2\nbtime 1700000000\n",
+            "TcpExt: TW ListenOverflows ListenDrops\nTcpExt: 5 7 18446744073709551615\n",
+            " 0: 0100007F:7345 0100007F:9C40 01 0:0 00:0 0 1000 0 4471 1",
+            "0000000000000000FFFF00000100007F:7345",
+            "80,9000-9010",
+            "32768\t60999",
+        ];
+        one_of(rng, &files).into()
+    }
+
+    pub fn cgroup_files(_: u8, rng: &mut Rng) -> Vec<u8> {
+        let groups = one_of(rng, &["0::/pool/muster\n", "5:cpu:/\n4:io,memory:/docker/a:b\n"]);
+        let limit = one_of(rng, &["max", "4096", "9223372036854771712"]);
+        format!("MemTotal:  8192 kB\nMemFree: 1 kB\n<|>{groups}<|>max\n<|>{limit}\n").into()
+    }
+
+    pub fn rank_process(_: u8, rng: &mut Rng) -> Vec<u8> {
+        let stated = one_of(rng, &["0", " 12", "4294967295", "-1", ""]);
+        let words = one_of(rng, &["a.py", "-u<|>a.py<|>torchrun", "/bin/torchrun<|>a.py"]);
+        format!("{stated}<|>RANK=3<|>{words}").into()
+    }
+}
