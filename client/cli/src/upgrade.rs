@@ -19,7 +19,7 @@ pub fn upgrade(api: &Api, force: bool, format: Format) -> Result<String, Failure
     let (_waiting, answered) = mpsc::channel::<()>();
     thread::spawn(move || {
         if answered.recv_timeout(REASSURE_AFTER) == Err(RecvTimeoutError::Timeout) {
-            tell(&format!(
+            tell(format!(
                 "still waiting; an upgrade goes on if this is interrupted, and in the end {IN_THE_LOG}"
             ));
         }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::site::{MUSTERD, ON_EPOLL, Site, await_exit};
 use crate::faults::Bystander;
-use crate::harness::{Client, Setup, eventually, noise, request};
+use crate::harness::{Client, PATIENCE, Setup, eventually, noise, request};
 
 in_every_setup!(a_new_program_that_fails_costs_nothing_and_the_next_can_succeed);
 
@@ -120,6 +120,9 @@ fn the_outcome_of_a_slow_upgrade_reaches_whoever_asked() {
         r#"pause_jobs; for _ in 1 2 3; do sleep 3; head -c 1M >/dev/null; done
         timeout 24 cat >/dev/null; say '{"failed": {"cause": "at long last"}}'"#,
     );
-    site.fail_to_upgrade(FAILED, "at long last");
+    let asker = site.begin_upgrade(json!({}));
+    asker.socket.set_read_timeout(Some(3 * PATIENCE)).unwrap();
+    let (status, reply) = site.finish_upgrade(asker);
+    assert!(status == 500 && reply.to_string().contains("at long last"), "{reply}");
     bystander.lost_nothing();
 }
