@@ -17,7 +17,7 @@ use crate::variables::Variables;
 pub(super) const SETTINGS: [(&str, &str); 11] = [
     ("admin", "[::1]:29501"),
     ("advertise", "muster.example"),
-    ("job_address", "[::]"),
+    ("job_address", "::"),
     ("job_ports", "20000-27999"),
     ("reactors", "4"),
     ("io", "epoll"),
