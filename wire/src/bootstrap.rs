@@ -13,6 +13,7 @@ pub const ADDRESS_BYTES: usize = 28;
 /// From 2.23, NCCL's ranks describe themselves with this much in place of an address.
 pub const CONNECT_INFO_BYTES: usize = 128;
 
+const MINT_MARK: u16 = u16::from_le_bytes(*b"mu");
 const SOCKET_TYPE: u32 = 1;
 /// The magic, the socket type and the payload's length.
 const HEAD_BYTES: usize = 16;
@@ -27,7 +28,12 @@ pub struct Magic(pub u64);
 impl Magic {
     /// Keeps 48 bits of `random`, behind two bytes that begin no other protocol.
     pub fn mint(random: u64) -> Self {
-        Self(random << 16 | u64::from(u16::from_le_bytes(*b"mu")))
+        Self(random << 16 | u64::from(MINT_MARK))
+    }
+
+    /// Then it is meant for one communicator. Others may be constants that every launch uses.
+    pub fn is_minted(self) -> bool {
+        self.0 as u16 == MINT_MARK
     }
 }
 

@@ -1,7 +1,8 @@
 //! The rings that a job's ranks are forming through the bootstrap root, by magic.
 //!
 //! A rank is told how to reach the next as soon as both have checked in. A communicator is
-//! forgotten once it is complete or has failed, because some libraries always use the same magic.
+//! forgotten once it is complete, because some libraries always use the same magic. One that fails
+//! leaves only a record, for the ranks that are still to come.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use ahash::HashMap;
 use muster_wire::bootstrap::{self, CheckIn, Magic};
 
+use super::failures::Failures;
 use super::{Gathering, Job, Refusal};
 use crate::store::{Account, Charge, OverQuota, Resource};
 
@@ -32,6 +34,7 @@ pub(super) const MEMBER_BYTES: usize = 256;
 #[derive(Default)]
 pub struct Communicators {
     pub(super) incomplete: HashMap<Magic, Communicator>,
+    pub(super) failures: Failures,
     pub(super) last_check_in: Option<Instant>,
 }
 
@@ -54,7 +57,7 @@ pub(super) struct Member {
 
 impl Job {
     /// Passes `dial` each message that `check_in` makes due. One that does not fit fails its
-    /// communicator, and everyone there who is still waiting for the root is told.
+    /// communicator, and everyone there who is still waiting for the root is told, as are latecomers.
     pub fn check_in(
         &self,
         check_in: &CheckIn<'_>,
@@ -90,12 +93,22 @@ impl Communicators {
     ) -> Result<(), Refusal> {
         let magic = check_in.magic;
         self.last_check_in = Some(now);
-        let outcome = self.admit(check_in, account, now, &mut dial);
-        if outcome.is_err() {
-            dial(check_in.dial_back, bootstrap::failure(magic, check_in.contact.len()));
-            self.remove(magic).into_iter().for_each(|failed| failed.fail(magic, &mut dial));
+        let failure = || bootstrap::failure(magic, check_in.contact.len());
+        if let Some(cause) = self.failures.catch_latecomer(check_in, now) {
+            dial(check_in.dial_back, failure());
+            return Err(Refusal::CheckIn(format!(
+                "rank {} came after this: {cause}",
+                check_in.rank
+            )));
         }
-        outcome
+        self.admit(check_in, account, now, &mut dial).inspect_err(|refusal| {
+            dial(check_in.dial_back, failure());
+            let failed = self.remove(magic);
+            let (ranks, members) =
+                failed.as_ref().map_or((check_in.ranks, 0), |it| (it.ranks, it.members.len()));
+            self.failures.record(check_in, ranks, members, refusal.to_string(), now);
+            failed.into_iter().for_each(|failed| failed.fail(magic, &mut dial));
+        })
     }
 
     /// Fails and returns what an earlier launch left under this magic, if `check_in` shows that.
@@ -119,6 +132,7 @@ impl Communicators {
     pub fn drop_old(&mut self, is_old: impl Fn(Instant) -> bool, now: Instant) -> Vec<Gathering> {
         let old = self.incomplete.extract_if(|_, it| is_old(it.last_check_in));
         let dropped = old.map(|(magic, it)| it.gathering(magic, now)).collect();
+        self.failures.drop_old(is_old);
         self.shrink();
         dropped
     }

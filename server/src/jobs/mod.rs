@@ -5,6 +5,7 @@ pub(crate) mod communicators;
 mod diagnosis;
 mod drain;
 mod error;
+pub(crate) mod failures;
 mod handover;
 mod history;
 mod holds;

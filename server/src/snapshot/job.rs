@@ -42,6 +42,9 @@ pub struct Job {
     pub requests: u64,
     pub presence: Presence,
     pub communicators: Vec<Communicator>,
+    /// Oldest first.
+    #[serde(default)]
+    pub failed_communicators: Vec<FailedCommunicator>,
     pub last_check_in: Option<Moment>,
     pub tracker: Tracker,
     pub nodes: Vec<Node>,
@@ -126,6 +129,16 @@ pub struct Communicator {
     pub members: Vec<CheckedIn>,
     pub first_check_in: Moment,
     pub last_check_in: Moment,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FailedCommunicator {
+    pub magic: u64,
+    /// The sizes that its ranks gave.
+    pub counts: [i32; 2],
+    pub ranks_to_come: usize,
+    pub cause: String,
+    pub at: Moment,
 }
 
 #[derive(Serialize, Deserialize)]

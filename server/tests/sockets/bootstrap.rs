@@ -51,7 +51,7 @@ impl Rank {
     }
 
     #[track_caller]
-    fn expect(self, expected: &[u8]) {
+    pub fn expect(self, expected: &[u8]) {
         let mut root = Client { socket: self.0.accept().unwrap().0 };
         let mut message = Vec::new();
         root.socket.read_to_end(&mut message).unwrap();

@@ -11,6 +11,7 @@ use super::world::{Client, World, hex};
 use crate::dialect::detect::{Detection, Opening, detect};
 use crate::dialect::{Dial, Effect};
 use crate::jobs::communicators::{ABANDONED_AFTER, COMMUNICATORS_MAX, RELAUNCH_AFTER};
+use crate::jobs::failures::FAILURES_MAX;
 use crate::jobs::{Diagnosis, Reason};
 use crate::settings::Protocol;
 use crate::store::Resource;
@@ -222,6 +223,61 @@ fn a_check_in_that_does_not_fit_fails_all_who_wait_and_frees_the_magic() {
         let again = [0, 1].map(|it| call(&mut world, rank(it, 2)));
         assert_eq!(again.map(|it| dials(&world, it).len()), [0, 2]);
     }
+}
+
+/// Whether the rank is failed at once. If not, it is admitted.
+fn is_failed(world: &mut World, check_in: CheckIn<'_>) -> bool {
+    let client = call(world, check_in);
+    let message = bootstrap::failure(check_in.magic, check_in.contact.len());
+    let is_told = dials(world, client).contains(&Dial { to: check_in.dial_back, message });
+    assert_eq!(is_told, world[client].refusal.is_some());
+    is_told
+}
+
+#[test]
+fn the_rest_of_a_failed_launch_is_told_why_and_the_next_launch_is_served() {
+    for (early, late) in [([0, 0], [2, 3]), ([0, 0], [0, 0]), ([1, 4], [3, 0])] {
+        let mut world = world();
+        assert_eq!(early.map(|it| is_failed(&mut world, rank(it, 4))), [false, true]);
+        let cause = world.job.incidents().refusals().incidents[0].detail.clone();
+        world.advance(RELAUNCH_AFTER / 2);
+        for late in late {
+            let client = call(&mut world, rank(late, 4));
+            assert_eq!(dials(&world, client), [failure(late, "1d000000")]);
+            assert!(world[client].refusal.as_ref().unwrap().to_string().ends_with(&cause));
+        }
+        assert_eq!(held(&world), [0, 0]);
+        assert_eq!([0, 1, 2, 3].map(|it| is_failed(&mut world, rank(it, 4))), [false; 4]);
+    }
+}
+
+#[test]
+fn a_constant_magic_is_soon_free_of_ranks_that_never_came() {
+    let mut world = world();
+    assert_eq!([0, 0].map(|it| is_failed(&mut world, rank(it, 4))), [false, true]);
+    world.advance(RELAUNCH_AFTER);
+    assert_eq!([3, 2, 1, 0].map(|it| is_failed(&mut world, rank(it, 4))), [false; 4]);
+}
+
+#[test]
+fn a_minted_id_that_has_failed_fails_every_rank_until_it_is_abandoned() {
+    let minted = |number, ranks| CheckIn { magic: Magic::mint(1), ..rank(number, ranks) };
+    let mut world = world();
+    assert_eq!([0, 0].map(|it| is_failed(&mut world, minted(it, 2))), [false, true]);
+    world.advance(ABANDONED_AFTER - MINUTE);
+    world.job.drop_abandoned_communicators(world.now);
+    assert_eq!([2, 9].map(|ranks| is_failed(&mut world, minted(1, ranks))), [true; 2]);
+    assert!(world.job.idle_since().is_some(), "a failure keeps no job alive");
+    world.advance(MINUTE);
+    assert!(!is_failed(&mut world, minted(1, 2)));
+}
+
+#[test]
+fn a_job_remembers_only_its_latest_failures() {
+    let minted = |index, number| CheckIn { magic: Magic::mint(index), ..rank(number, 2) };
+    let mut world = world();
+    assert!((0..=FAILURES_MAX as u64).all(|index| is_failed(&mut world, minted(index, 2))));
+    assert_eq!([0, 1].map(|index| is_failed(&mut world, minted(index, 0))), [false, true]);
 }
 
 #[test]

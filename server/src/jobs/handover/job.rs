@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::jobs::communicators::Communicators;
+use crate::jobs::failures::Failures;
 use crate::jobs::incidents::Incidents;
 use crate::jobs::job::Presence;
 use crate::jobs::nodes::Nodes;
@@ -41,6 +42,7 @@ impl Job {
             used,
         } = *presence.lock();
         let vacated = clock.save(vacated);
+        let failed_communicators = communicators.lock().failures.save(clock);
         let (communicators, last_check_in) = communicators.lock().save(clock);
         saved::Job {
             id: *id,
@@ -61,6 +63,7 @@ impl Job {
                 used,
             },
             communicators,
+            failed_communicators,
             last_check_in,
             tracker: tracker.lock().save(clock),
             nodes: nodes.lock().save(clock),
@@ -85,6 +88,7 @@ impl Job {
             requests,
             presence,
             communicators,
+            failed_communicators,
             last_check_in,
             tracker,
             nodes,
@@ -113,6 +117,7 @@ impl Job {
         };
         *job.communicators.get_mut() =
             Communicators::restore(communicators, last_check_in, &account, clock)?;
+        job.communicators.get_mut().failures = Failures::restore(failed_communicators, clock);
         *job.tracker() = Tracker::restore(tracker, &account, clock)?;
         *job.nodes() = Nodes::restore(nodes, &account, clock)?;
         *job.incidents() = Incidents::restore(incidents, clock);

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use crate::jobs::communicators::{
     self, COMMUNICATOR_BYTES, Communicator, Communicators, MEMBER_BYTES,
 };
+use crate::jobs::failures::{Failure, Failures};
 use crate::jobs::nodes::{NODE_BYTES, Node, Nodes, SEAT_BYTES, Seat, SharedNode};
 use crate::jobs::tracker::{
     Identity, Member, Run, Successor, Ticket, Tracker, WORKER_BYTES, Waiting, Worker,
@@ -17,7 +18,7 @@ use crate::store::{Account, Address, Resource};
 
 impl Communicators {
     pub(super) fn save(&self, clock: Clock) -> (Vec<saved::Communicator>, Option<Moment>) {
-        let Self { incomplete, last_check_in } = self;
+        let Self { incomplete, failures: _, last_check_in } = self;
         let incomplete = incomplete.iter().map(|(magic, communicator)| {
             let Communicator {
                 ranks,
@@ -82,6 +83,23 @@ impl Communicators {
             all.incomplete.insert(Magic(magic), communicator);
         }
         Ok(all)
+    }
+}
+
+impl Failures {
+    pub(super) fn save(&self, clock: Clock) -> Vec<saved::FailedCommunicator> {
+        let save = |&Failure { magic, counts, ranks_to_come, ref cause, at }| {
+            let (magic, cause, at) = (magic.0, cause.clone(), clock.save(at));
+            saved::FailedCommunicator { magic, counts, ranks_to_come, cause, at }
+        };
+        self.0.iter().map(save).collect()
+    }
+
+    pub(super) fn restore(from: Vec<saved::FailedCommunicator>, clock: Clock) -> Self {
+        let restore = |saved::FailedCommunicator { magic, counts, ranks_to_come, cause, at }| {
+            Failure { magic: Magic(magic), counts, ranks_to_come, cause, at: clock.load(at) }
+        };
+        Self(from.into_iter().map(restore).collect())
     }
 }
 

@@ -23,6 +23,7 @@ in_every_setup!(
     torch_npu_keeps_its_layout_its_tags_and_its_reset,
     xgboost_keeps_its_roster_and_its_run,
     bootstrap_keeps_its_communicator_and_its_dials,
+    bootstrap_keeps_a_failure_for_the_rank_that_is_late,
     a_relay_keeps_its_credential_its_ranks_and_its_merged_waits,
 );
 
@@ -206,6 +207,21 @@ fn xgboost_keeps_its_roster_and_its_run(setup: Setup) {
         });
     }
     site.end_leaving_nothing("job");
+}
+
+fn bootstrap_keeps_a_failure_for_the_rank_that_is_late(setup: Setup) {
+    let mut site = Site::start(setup);
+    let (root, magic) = (site.admin.lease("ring", json!({})), bootstrap::Magic::mint(1));
+    let expect_failure = |rank| {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let (dial_back, contact) = (listener.local_addr().unwrap(), &contact(0));
+        let check_in = CheckIn { magic, rank, ranks: 2, is_ordinary: true, dial_back, contact };
+        Client::connect(root).write(check_in.encode());
+        Rank(listener).expect(&bootstrap::failure(magic, contact.len()));
+    };
+    expect_failure(2);
+    site.upgrade_twice();
+    expect_failure(0);
 }
 
 fn bootstrap_keeps_its_communicator_and_its_dials(setup: Setup) {
