@@ -116,6 +116,19 @@ def test_a_ranks_exit_drops_only_its_own_share_of_a_merged_wait(server, cluster)
     assert [rank.read(1) for rank in ranks] == [STOP_WAITING] * 3
 
 
+@pytest.mark.parametrize("lost", ["consumer", "relay"])
+def test_a_consumer_that_dies_before_its_pop_leaves_the_item_to_the_next(cluster, lost):
+    first, second = (park(cluster.relay(host).rank(), b"work") for host in NODES)
+    cluster.relay("node-b").rank().call(request(Op.QUEUE_PUSH, b"work", b"item"))
+    assert first.read(1) == STOP_WAITING
+    cluster.await_job(waiters=1)
+    if lost == "consumer":
+        first.close()
+    else:
+        cluster.signal_relays("node-a", signal.SIGKILL)
+    assert second.read(1) == STOP_WAITING
+
+
 def test_a_rank_that_does_not_read_holds_up_no_neighbour_and_loses_nothing(server, cluster):
     relay = cluster.relay("node-a")
     slow, neighbour = relay.rank(), relay.rank()
@@ -192,11 +205,11 @@ def test_ranks_get_an_error_at_once_when_something_dies(lost):
                 store(relay).get("never")
 
 
-def test_a_job_over_its_quota_loses_the_link_and_why_names_the_limit(tmp_path):
+def test_a_job_over_its_quota_loses_the_link_and_is_told_the_limit(tmp_path, io):
     config = tmp_path / "muster.toml"
     config.write_text('[tenants.small]\ntoken = "small-token"\nbytes_max = "1MiB"\n')
     with (
-        Musterd("--config", config, io="epoll") as server,
+        Musterd("--config", config, io=io) as server,
         Cluster(server, "small-token", MUSTER_TOKEN="small-token") as cluster,
     ):
         relay = cluster.relay("node-a")
@@ -205,6 +218,7 @@ def test_a_job_over_its_quota_loses_the_link_and_why_names_the_limit(tmp_path):
             rank.set("large", bytes(4 << 20))
             rank.get("large")
         relay.launcher.await_error(f"see `muster why {JOB}`")
+        assert "bytes_max" in relay.launcher.errors()
         assert "bytes_max" in cluster.muster("why", JOB)
 
 

@@ -136,7 +136,7 @@ impl Launch {
         stage.journal.note(event, format_args!("{:?}", rank.route));
         let Some(Asked { request, is_cancelled, .. }) = rank.asked.take() else { return };
         if request.awaits_an_item() || (request == Request::Pop && is_cut_short) {
-            self.model.consumer_died(matches!(rank.route, Route::Relayed(..)));
+            self.model.consumer_died();
         }
         if is_cut_short {
             rank.unsent.truncate(stage.rng.usize(..rank.unsent.len() - rank.trailing));
@@ -158,7 +158,7 @@ impl Launch {
         let lost =
             ranks.filter_map(|rank| Some(rank.asked?.request)).chain(last_words.map(|it| it.1));
         for _ in lost.filter(|request| request.awaits_an_item() || *request == Request::Pop) {
-            self.model.consumer_died(true);
+            self.model.consumer_died();
         }
     }
 

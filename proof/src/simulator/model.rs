@@ -37,8 +37,6 @@ pub struct Model {
     pops: Writes,
     /// How many more of the consumers that were parked at the last lull have reason to wake.
     offers: i64,
-    /// Consumers that died behind a relay, which does not pass their turn on.
-    turns_forfeited: usize,
 }
 
 impl Model {
@@ -95,9 +93,8 @@ impl Model {
         self.count(request, (*request != Request::Pop).into(), 0);
     }
 
-    pub fn consumer_died(&mut self, was_relayed: bool) {
+    pub fn consumer_died(&mut self) {
         self.offers += 1;
-        self.turns_forfeited += usize::from(was_relayed);
     }
 
     pub fn hear(&mut self, asked: &Asked, answer: &Answer) {
@@ -162,14 +159,13 @@ impl Model {
 
         for asked in unanswered {
             let has_reason = match &asked.request {
-                request if request.awaits_an_item() => queued <= self.turns_forfeited,
+                request if request.awaits_an_item() => queued == 0,
                 Request::Wait(keys) => keys.iter().any(|&key| value(key).is_none()),
                 Request::Arrive(key) => number(*key) < WORLD_SIZE,
                 _ => false,
             };
             assert!(has_reason && !asked.is_cancelled, "a wake-up or a reply is lost: {asked:?}");
         }
-        self.turns_forfeited = self.turns_forfeited.min(queued);
         self.offers = 0;
         values + usize::from(queued > 0)
     }

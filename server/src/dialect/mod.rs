@@ -107,7 +107,7 @@ impl Session {
             State::PyTorch(session) => session.leave(cx),
             State::XgBoost(session) => session.leave(cx),
             State::TorchNpu(session) => session.leave(cx),
-            State::Relay(session) => session.leave(cx),
+            State::Relay(session) => session.leave(parting.is_none(), cx),
             State::Bootstrap => Progress::Done(()),
             State::OldPyTorch(session) => session.leave(cx),
             State::Paddle(session) => session.leave(cx),

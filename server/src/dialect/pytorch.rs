@@ -68,7 +68,7 @@ impl PyTorch {
             self.waits.answer_if_released(cx);
         }
         if let Some(wait) = self.waits.parked.take() {
-            let key = sole_key(&wait);
+            let key = sole_key(&wait).cloned();
             if !client.abandon(wait, cx) {
                 self.waits.woken_by = key;
             }
@@ -243,8 +243,8 @@ fn reply_with_value(store: &Store, key: &[u8], cx: &mut Context<'_>) {
     });
 }
 
-fn sole_key(wait: &Wait) -> Option<Key> {
-    wait.keys().first().filter(|_| wait.keys().len() == 1).cloned()
+pub fn sole_key(wait: &Wait) -> Option<&Key> {
+    wait.keys().first().filter(|_| wait.keys().len() == 1)
 }
 
 impl Waits {
@@ -276,14 +276,14 @@ impl Waits {
         if let Some(wait) = self.parked.take_if(|wait| wait.is_released()) {
             cx.outbox.put(&[STOP_WAITING]);
             cx.effects.parked.push(cx.now - wait.parked_at());
-            self.woken_by = sole_key(&wait);
+            self.woken_by = sole_key(&wait).cloned();
         }
     }
 
     fn cancel(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
         if let Some(wait) = self.parked.take() {
             let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
-            let key = sole_key(&wait);
+            let key = sole_key(&wait).cloned();
             if client.cancel(wait, cx) {
                 self.cancelled = retry.map(Box::new);
             } else {

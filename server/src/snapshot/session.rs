@@ -123,6 +123,18 @@ pub struct Relay {
     pub has_store: bool,
     pub groups: Vec<WaitGroup>,
     pub cancelled: Option<Retry>,
+    #[serde(default)]
+    pub turns: Vec<Turn>,
+    /// The queue of the turn that the link's next record uses.
+    #[serde(default)]
+    pub turn_in_use: Option<KeyIndex>,
+}
+
+/// A relayed client has been released for a queue's item, and has yet to act on that.
+#[derive(Serialize, Deserialize)]
+pub struct Turn {
+    pub ticket: usize,
+    pub queue: KeyIndex,
 }
 
 #[derive(Serialize, Deserialize)]

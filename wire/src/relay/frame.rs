@@ -10,6 +10,7 @@ const REFUSED: u8 = 2;
 const RELEASE: u8 = 3;
 const ACK: u8 = 4;
 const GOODBYE: u8 = 5;
+const TURN: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -25,6 +26,11 @@ pub enum Frame<'a> {
         id: u32,
         clients: u32,
     },
+    /// Releases one client of the wait for a queue's item. The relay must use or pass the ticket.
+    Turn {
+        id: u32,
+        ticket: u32,
+    },
     /// The batch has been applied, and all its replies sent.
     Ack,
     /// The last frame of a link that the server will not serve.
@@ -38,8 +44,7 @@ impl<'a> Frame<'a> {
     pub const ACK: [u8; 1] = [ACK];
 
     pub fn release(id: u32, clients: u32) -> [u8; 9] {
-        let ([a, b, c, d], [e, f, g, h]) = (id.to_le_bytes(), clients.to_le_bytes());
-        [RELEASE, a, b, c, d, e, f, g, h]
+        with_numbers(RELEASE, id, clients)
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -57,6 +62,7 @@ impl<'a> Frame<'a> {
             Self::Reply => Self::REPLY.into(),
             Self::Refused { cause } => with_text(REFUSED, cause),
             Self::Release { id, clients } => Self::release(id, clients).into(),
+            Self::Turn { id, ticket } => with_numbers(TURN, id, ticket).into(),
             Self::Ack => Self::ACK.into(),
             Self::Goodbye { cause } => with_text(GOODBYE, cause),
         }
@@ -65,21 +71,26 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn decode(input: &'a [u8]) -> Decoded<Self> {
         let Some((&kind, rest)) = input.split_first() else { return Ok(None) };
+        let numbers = || u32_at(rest, 0).zip(u32_at(rest, 4));
         let frame = match kind {
             WELCOME => {
                 Welcome::decode(rest).map(|(welcome, bytes)| (Self::Welcome(welcome), bytes))
             }
             REPLY => Some((Self::Reply, 0)),
             REFUSED => text_at(rest, 0).map(|(cause, bytes)| (Self::Refused { cause }, bytes)),
-            RELEASE => u32_at(rest, 0)
-                .zip(u32_at(rest, 4))
-                .map(|(id, clients)| (Self::Release { id, clients }, 8)),
+            RELEASE => numbers().map(|(id, clients)| (Self::Release { id, clients }, 8)),
+            TURN => numbers().map(|(id, ticket)| (Self::Turn { id, ticket }, 8)),
             ACK => Some((Self::Ack, 0)),
             GOODBYE => text_at(rest, 0).map(|(cause, bytes)| (Self::Goodbye { cause }, bytes)),
             _ => return Err(unknown(kind)),
         };
         Ok(frame.map(|(frame, bytes)| (frame, 1 + bytes)))
     }
+}
+
+fn with_numbers(kind: u8, first: u32, second: u32) -> [u8; 9] {
+    let ([a, b, c, d], [e, f, g, h]) = (first.to_le_bytes(), second.to_le_bytes());
+    [kind, a, b, c, d, e, f, g, h]
 }
 
 /// What is left of PyTorch's reply to one request. A relay passes the bytes on as they come, so it

@@ -15,6 +15,8 @@ const EXPECT: u8 = 0x83;
 const JOIN: u8 = 0x84;
 const LEAVE: u8 = 0x85;
 const END: u8 = 0x86;
+const USE: u8 = 0x87;
+const PASS: u8 = 0x88;
 
 const PARK_BYTES: usize = 9;
 
@@ -55,6 +57,14 @@ pub enum Control {
     Leave {
         rank: Option<u32>,
     },
+    /// The next record is from the client that has this turn.
+    Use {
+        ticket: u32,
+    },
+    /// The client that had this turn has gone.
+    Pass {
+        ticket: u32,
+    },
     /// Of a batch.
     End,
 }
@@ -67,6 +77,8 @@ impl Control {
             Self::Expect { rank } => (EXPECT, rank),
             Self::Join { rank } => (JOIN, rank.unwrap_or(UNKNOWN_RANK)),
             Self::Leave { rank } => (LEAVE, rank.unwrap_or(UNKNOWN_RANK)),
+            Self::Use { ticket } => (USE, ticket),
+            Self::Pass { ticket } => (PASS, ticket),
             Self::End => return out.push(END),
         };
         out.push(kind);
@@ -100,6 +112,8 @@ impl RecordDecoder {
             EXPECT => |rank| Control::Expect { rank },
             JOIN => |rank| Control::Join { rank: (rank != UNKNOWN_RANK).then_some(rank) },
             LEAVE => |rank| Control::Leave { rank: (rank != UNKNOWN_RANK).then_some(rank) },
+            USE => |ticket| Control::Use { ticket },
+            PASS => |ticket| Control::Pass { ticket },
             _ => return Err(unknown(kind)),
         };
         Ok(u32_at(input, 1).map(|number| (Record::Control(control(number)), 5)))

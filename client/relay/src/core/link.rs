@@ -1,7 +1,7 @@
 //! From the server's frames to local clients' replies.
 
 use muster_wire::pytorch::{STOP_WAITING, WAIT_CANCELED};
-use muster_wire::relay::{Frame, VERSION, Welcome};
+use muster_wire::relay::{Control, Frame, VERSION, Welcome};
 
 use super::client::Waiting;
 use super::{ClientId, Clients, LinkError, Owed, Purpose, Relay};
@@ -49,7 +49,10 @@ impl Relay {
                 Frame::Reply => self.begin_reply(clients)?,
                 Frame::Refused { cause } => self.pass_on_refusal(&text(cause), clients)?,
                 Frame::Release { id, clients: count } => {
-                    self.release(id as usize, count as usize, clients)?
+                    self.release(id as usize, count as usize, None, clients)?
+                }
+                Frame::Turn { id, ticket } => {
+                    self.release(id as usize, 1, Some(ticket), clients)?
                 }
                 Frame::Ack if self.link_is_free() => {
                     return Err(LinkError::Unexpected("a second ack"));
@@ -139,6 +142,7 @@ impl Relay {
         &mut self,
         id: usize,
         count: usize,
+        mut ticket: Option<u32>,
         clients: &mut impl Clients,
     ) -> Result<(), LinkError> {
         let members =
@@ -151,21 +155,27 @@ impl Relay {
             if is_freed {
                 left -= 1;
                 client.waiting = Waiting::No;
+                client.turn = ticket.take_if(|_| client.is_connected);
                 self.audience.push(member);
             }
             !is_freed
         });
         for &member in members.iter() {
+            let client = &mut self.clients[member];
             if let Waiting::Withdrawing { is_cancel, is_released: is_released @ false, .. } =
-                &mut self.clients[member].waiting
+                &mut client.waiting
                 && left > 0
             {
                 (*is_released, left) = (true, left - 1);
                 self.audience.extend(is_cancel.then_some(member));
+                client.turn = ticket.take_if(|_| *is_cancel && client.is_connected);
             }
         }
         if members.is_empty() {
             self.waits.remove(id);
+        }
+        if let Some(ticket) = ticket {
+            Control::Pass { ticket }.encode(&mut self.filling.ordered);
         }
         self.audience.retain(|&id| self.clients[id].is_connected);
         if !self.audience.is_empty() {

@@ -167,6 +167,9 @@ impl Relay {
         if !self.clients[id].is_deferred {
             self.abandon_wait(id);
             let client = &mut self.clients[id];
+            if let Some(ticket) = client.turn.take() {
+                Control::Pass { ticket }.encode(&mut self.filling.ordered);
+            }
             if std::mem::take(&mut client.has_joined) {
                 Control::Leave { rank: client.rank }.encode(&mut self.filling.ordered);
             }

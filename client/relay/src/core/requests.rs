@@ -33,7 +33,7 @@ impl Relay {
                 // Up to 2.0 a client that times out just sends its next request.
                 self.abandon_wait(id);
             }
-            if !self.has_room_for(id, opcode) {
+            if !self.has_room_for(id) {
                 self.block(id);
                 break;
             }
@@ -44,12 +44,10 @@ impl Relay {
         Ok(taken)
     }
 
-    fn has_room_for(&self, id: ClientId, opcode: Opcode) -> bool {
+    fn has_room_for(&self, id: ClientId) -> bool {
         let client = &self.clients[id];
-        // Whether a second wait is a mistake depends on how the first came out.
-        let may_be_second_wait =
-            matches!(opcode, Opcode::Wait | Opcode::Barrier) && client.waiting != Waiting::No;
-        let must_be_answered = client.awaits_verdict || may_be_second_wait;
+        // How a wait came out decides whether a second is a mistake, and whether there is a turn.
+        let must_be_answered = client.awaits_verdict || client.waiting != Waiting::No;
         let has_had_its_share = client.last_batch == self.batch_number
             && client.replies_in_batch >= REPLIES_IN_BATCH_MAX;
         !(client.is_deferred
@@ -93,10 +91,16 @@ impl Relay {
         let answer = Answer::to(&request);
         self.note_request(id, answer.is_some());
         self.clients[id].awaits_verdict =
-            matches!(opcode, Opcode::Add | Opcode::Append | Opcode::Barrier);
+            matches!(opcode, Opcode::Add | Opcode::Append | Opcode::CompareSet | Opcode::Barrier);
+
+        let turn = self.clients[id].turn.take_if(|_| opcode != Opcode::CancelWait);
+        if let Some(ticket) = turn {
+            Control::Use { ticket }.encode(&mut self.filling.ordered);
+        }
 
         use Opcode::{Check, Get, ListKeys, MultiGet, NumKeys, QueueLen, Wait};
         if is_last
+            && turn.is_none()
             && matches!(opcode, Get | MultiGet | Check | NumKeys | ListKeys | QueueLen | Wait)
         {
             self.clients[id].is_deferred = true;

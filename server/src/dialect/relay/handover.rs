@@ -1,6 +1,9 @@
 //! A relay's link into a snapshot and back.
 
+use muster_wire::relay::CLIENTS_MAX;
+
 use super::Relay;
+use super::turns::{Turn, Turns};
 use super::waits::{Group, Waits};
 use crate::dialect::client::StoreClient;
 use crate::jobs::Job;
@@ -9,8 +12,9 @@ use crate::store::{Address, Loader, Saver};
 
 impl Relay {
     pub fn save(&self, saver: &mut Saver) -> Result<saved::Relay, Unfit> {
-        let Self { decoder: _, node, joined, client, waits } = self;
-        let Waits { groups, woken: _, filed: 0, cancelled } = waits else {
+        let Self { decoder: _, node, joined, client, waits, has_said_goodbye: _ } = self;
+        let Waits { groups, woken: _, filed: 0, cancelled, turns: Turns { held, in_use } } = waits
+        else {
             return Err(Unfit("a relay's wait is half filed"));
         };
         Ok(saved::Relay {
@@ -25,6 +29,10 @@ impl Relay {
                     has_several_keys: *has_several_keys,
                 })
                 .collect(),
+            turns: (held.iter())
+                .map(|(ticket, turn)| saved::Turn { ticket, queue: saver.key(&turn.queue) })
+                .collect(),
+            turn_in_use: in_use.as_ref().map(|queue| saver.key(queue)),
         })
     }
 
@@ -34,8 +42,16 @@ impl Relay {
         address: Address,
         loader: &mut Loader,
     ) -> Result<Self, Unfit> {
-        let saved::Relay { node, joined, has_store, groups, cancelled } = from;
-        let mut all = Waits { cancelled: loader.retry(cancelled)?, ..Waits::default() };
+        let saved::Relay { node, joined, has_store, groups, cancelled, turns, turn_in_use } = from;
+        let held = turns.into_iter().map(|saved::Turn { ticket, queue }| match ticket {
+            CLIENTS_MAX.. => Err(Unfit("a relay's turn has an impossible ticket")),
+            _ => Ok((ticket, Turn::new(loader.key(queue)?, &job.account)?)),
+        });
+        let turns = Turns {
+            held: held.collect::<Result<_, _>>()?,
+            in_use: turn_in_use.map(|queue| loader.key(queue)).transpose()?,
+        };
+        let mut all = Waits { cancelled: loader.retry(cancelled)?, turns, ..Waits::default() };
         for saved::WaitGroup { id, waits, has_several_keys } in groups {
             let address = Address { tag: id, ..address };
             let waits = waits.into_iter().map(|wait| loader.wait(wait, address));
@@ -51,6 +67,7 @@ impl Relay {
             joined,
             client,
             waits: all,
+            has_said_goodbye: false,
         })
     }
 }

@@ -3,6 +3,7 @@
 //! The link is not a client of the job. The ranks that it reports are, as if each had connected.
 
 mod handover;
+mod turns;
 mod waits;
 
 use muster_wire::pytorch::{Numbering, Request};
@@ -16,7 +17,7 @@ use super::client::{Progress, StoreClient, finished};
 use super::{Context, Effect, Operation, Privacy, Step, pytorch};
 use crate::jobs::{Refusal, SharedNode};
 use crate::settings::Protocol;
-use crate::store::{Address, StoreError};
+use crate::store::Address;
 use waits::Waits;
 
 #[derive(Default)]
@@ -29,6 +30,7 @@ pub struct Relay {
     /// Held only while there are any, so that the job can start a new launch between two.
     client: Option<StoreClient>,
     waits: Waits,
+    has_said_goodbye: bool,
 }
 
 impl Relay {
@@ -37,14 +39,24 @@ impl Relay {
             None => self.greet(input, cx),
             Some(_) => self.step_record(input, cx),
         };
-        stepped.inspect_err(|refusal| say_goodbye(refusal, cx))
+        stepped.inspect_err(|refusal| {
+            say_goodbye(refusal, cx);
+            self.has_said_goodbye = true;
+        })
     }
 
     pub fn wake(&mut self, tag: u32) {
         self.waits.note_wake(tag);
     }
 
-    pub fn leave(&mut self, cx: &mut Context<'_>) -> Progress<()> {
+    pub fn leave(&mut self, is_sent_away: bool, cx: &mut Context<'_>) -> Progress<()> {
+        // Nothing can go in the middle of a reply.
+        if !std::mem::replace(&mut self.has_said_goodbye, true)
+            && is_sent_away
+            && !self.client.as_ref().is_some_and(StoreClient::is_mid_request)
+        {
+            repeat_the_reactors_refusal(cx);
+        }
         if let Some(client) = &mut self.client {
             self.waits.abandon_all(client, cx);
             if let Progress::Paused = client.leave(cx) {
@@ -52,6 +64,7 @@ impl Relay {
             }
         }
         self.client = None;
+        self.waits.turns.pass_all(cx);
         (0..std::mem::take(&mut self.joined)).for_each(|_| cx.job.client_left(cx.now));
         if let Some((_, place)) = self.node.take() {
             cx.job.nodes().unlink(place, cx.now);
@@ -89,7 +102,7 @@ impl Relay {
             // A release cannot go in the middle of a reply.
             let paused = matches!(client.withdraw(cx), Progress::Paused)
                 || (!client.is_mid_request()
-                    && matches!(self.waits.announce(cx), Progress::Paused));
+                    && matches!(self.waits.announce(&client.store, cx)?, Progress::Paused));
             if paused {
                 return Ok(Step::Paused);
             }
@@ -100,6 +113,9 @@ impl Relay {
         let earlier_wakes = cx.effects.wakes.len();
         let Progress::Done(operation) = self.serve(record, cx)? else { return Ok(Step::Paused) };
         self.decoder.next_record();
+        if !matches!(record, Record::Control(Control::Use { .. })) {
+            self.waits.turns.end_use();
+        }
 
         // Its own ranks hear of their release before the reply to whatever is next, as they would
         // on a connection of their own.
@@ -132,7 +148,7 @@ impl Relay {
                 let client = open(&mut self.client, self.joined, false, cx)?;
                 match self.waits.arrive(id, key, world_size, client, cx) {
                     Ok(()) => cx.outbox.put(&Frame::REPLY),
-                    Err(refusal) => refuse_rank(refusal, cx)?,
+                    Err(refusal) => self.refuse_rank(refusal, cx)?,
                 }
                 Operation::Barrier
             }
@@ -154,7 +170,7 @@ impl Relay {
                 return Err(refusal);
             }
             cx.outbox.take_back(Frame::REPLY.len());
-            refuse_rank(refusal, cx).map(|()| Progress::Done(Operation::Relay))
+            self.refuse_rank(refusal, cx).map(|()| Progress::Done(Operation::Relay))
         })
     }
 
@@ -165,12 +181,14 @@ impl Relay {
             Control::Cancel { id } | Control::Abandon { id } => {
                 let timed_out = matches!(control, Control::Cancel { .. });
                 let client = open(&mut self.client, self.joined, false, cx)?;
-                self.waits.withdraw_one(id, timed_out, client, cx);
+                self.waits.withdraw_one(id, timed_out, client, cx)?;
                 cx.outbox.put(&Frame::REPLY);
                 if timed_out {
                     return Ok(Operation::CancelWait);
                 }
             }
+            Control::Use { ticket } => self.waits.turns.begin_use(ticket)?,
+            Control::Pass { ticket } => self.waits.turns.pass(ticket, cx)?,
             Control::Expect { rank } => _ = node.lock().seat(rank)?,
             Control::Join { .. } if self.joined >= CLIENTS_MAX => {
                 return Err(Refusal::Misuse("more ranks than one relay may have"));
@@ -200,6 +218,17 @@ impl Relay {
         }
         Ok(Operation::Relay)
     }
+
+    /// Answers what the store has refused so that it costs only the rank that asked.
+    fn refuse_rank(&mut self, refusal: Refusal, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        if !matches!(refusal, Refusal::Store(_)) {
+            return Err(refusal);
+        }
+        self.waits.turns.fail_use(cx);
+        cx.outbox.put(&Frame::Refused { cause: refusal.to_string().as_bytes() }.encode());
+        cx.effects.socket.push(Effect::Report(refusal));
+        Ok(())
+    }
 }
 
 fn open<'a>(
@@ -214,14 +243,13 @@ fn open<'a>(
     Ok(client.get_or_insert_with(|| StoreClient::open(cx, starts_a_launch)))
 }
 
-/// Answers a rank's own mistake so that it costs only that rank. Anything else costs the link.
-fn refuse_rank(refusal: Refusal, cx: &mut Context<'_>) -> Result<(), Refusal> {
-    if !matches!(&refusal, Refusal::Store(error) if !matches!(error, StoreError::OverQuota(_))) {
-        return Err(refusal);
+/// Buffers that pass a quota are refused by the reactor, which has just put that on the job's record.
+fn repeat_the_reactors_refusal(cx: &mut Context<'_>) {
+    let incidents = cx.job.incidents();
+    let mut refusals = incidents.refusals().incidents.iter();
+    if let Some(ours) = refusals.find(|it| (it.subject.0, it.last) == (cx.peer.ip(), cx.now)) {
+        cx.outbox.put(&Frame::Goodbye { cause: ours.detail.as_bytes() }.encode());
     }
-    cx.outbox.put(&Frame::Refused { cause: refusal.to_string().as_bytes() }.encode());
-    cx.effects.socket.push(Effect::Report(refusal));
-    Ok(())
 }
 
 pub fn say_goodbye(refusal: &Refusal, cx: &mut Context<'_>) {

@@ -9,11 +9,14 @@ use std::time::Instant;
 use ahash::HashMap;
 use muster_wire::Blobs;
 use muster_wire::relay::Frame;
+use smallvec::SmallVec;
 
+use super::turns::{self, Turns};
 use crate::dialect::Context;
 use crate::dialect::client::{Progress, StoreClient, finished};
+use crate::dialect::pytorch::sole_key;
 use crate::jobs::Refusal;
-use crate::store::{Address, Arrival, Key, Wait};
+use crate::store::{Address, Arrival, Key, Store, Wait};
 
 #[derive(Default)]
 pub struct Waits {
@@ -24,6 +27,7 @@ pub struct Waits {
     pub(super) filed: u32,
     /// A key of the wait that was cancelled last, and when that wait began, for its retry.
     pub(super) cancelled: Option<(Key, Instant)>,
+    pub(super) turns: Turns,
 }
 
 #[derive(Default)]
@@ -32,6 +36,25 @@ pub(super) struct Group {
     pub waits: VecDeque<Wait>,
     /// Waits on one key are released in order, and waits on several need not be.
     pub has_several_keys: bool,
+}
+
+/// Waits of one group that have been found released.
+#[derive(Default)]
+struct Released {
+    clients: u32,
+    /// How many of them waited for just this key, which may be a queue. In runs, so that a merged
+    /// wait costs one look at the store.
+    by_key: SmallVec<[(Key, u32); 1]>,
+}
+
+impl Released {
+    fn add(&mut self, sole_key: Option<&Key>) {
+        self.clients += 1;
+        match (sole_key, self.by_key.last_mut()) {
+            (Some(key), Some((last, clients))) if key == last => *clients += 1,
+            _ => self.by_key.extend(sole_key.map(|key| (key.clone(), 1))),
+        }
+    }
 }
 
 impl Waits {
@@ -48,30 +71,36 @@ impl Waits {
 
     /// Tells the relay how many clients of each woken wait are free.
     #[inline]
-    pub fn announce(&mut self, cx: &mut Context<'_>) -> Progress<()> {
+    pub fn announce(
+        &mut self,
+        store: &Store,
+        cx: &mut Context<'_>,
+    ) -> Result<Progress<()>, Refusal> {
         // A group that is half filed must stay, or the rest of its record would start another.
         while let Some(id) = self.woken.pop_front_if(|_| self.filed == 0) {
             let Some(Group { waits, has_several_keys }) = self.groups.get_mut(&id) else {
                 continue;
             };
-            let before = waits.len();
+            let mut released = Released::default();
             let mut is_over = |wait: &mut Wait| {
                 cx.budget.spend(1 + wait.keys().len() / 4);
                 let is_released = wait.is_released();
-                cx.effects.parked.extend(is_released.then(|| cx.now - wait.parked_at()));
+                if is_released {
+                    cx.effects.parked.push(cx.now - wait.parked_at());
+                    released.add(sole_key(wait));
+                }
                 is_released
             };
             match has_several_keys {
                 true => waits.retain_mut(|wait| !is_over(wait)),
                 false => while waits.pop_front_if(&mut is_over).is_some() {},
             }
-            let released = before - waits.len();
-            self.release(id, released as u32, cx);
+            self.release(id, released, store, cx)?;
             if cx.budget.is_spent() {
-                return Progress::Paused;
+                return Ok(Progress::Paused);
             }
         }
-        Progress::Done(())
+        Ok(Progress::Done(()))
     }
 
     pub fn wait(
@@ -130,25 +159,30 @@ impl Waits {
         timed_out: bool,
         client: &mut StoreClient,
         cx: &mut Context<'_>,
-    ) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let mut released = 0;
+    ) -> Result<(), Refusal> {
+        let Some(group) = self.groups.get_mut(&id) else { return Ok(()) };
+        let mut released = Released::default();
         while let Some(wait) = group.waits.pop_back() {
             let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
             if timed_out {
                 self.cancelled = retry;
             }
+            let key = sole_key(&wait).cloned();
             if if timed_out { client.cancel(wait, cx) } else { client.abandon(wait, cx) } {
                 break;
             }
-            released += 1;
+            released.add(key.as_ref());
         }
-        self.release(id, released, cx);
+        self.release(id, released, &client.store, cx)
     }
 
+    /// The turns of those that were released, and not yet announced, go to other connections.
     pub fn abandon_all(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
         for wait in std::mem::take(&mut self.groups).into_values().flat_map(|group| group.waits) {
-            client.abandon(wait, cx);
+            let key = sole_key(&wait).cloned();
+            if !client.abandon(wait, cx) {
+                key.into_iter().for_each(|key| turns::offer_again(&key, cx));
+            }
         }
     }
 
@@ -176,13 +210,30 @@ impl Waits {
     }
 
     /// Also forgets the group if that was the last of it.
-    fn release(&mut self, id: u32, clients: u32, cx: &mut Context<'_>) {
-        if clients > 0 {
-            cx.outbox.put(&Frame::release(id, clients));
-            self.cancelled = None;
-        }
+    fn release(
+        &mut self,
+        id: u32,
+        Released { mut clients, by_key }: Released,
+        store: &Store,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
         if self.groups.get(&id).is_some_and(|group| group.waits.is_empty()) {
             self.groups.remove(&id);
         }
+        self.cancelled.take_if(|_| clients > 0);
+        // A queue that has emptied since owes nobody a turn.
+        for (queue, consumers) in by_key.iter().filter(|(key, _)| store.queue_len(key) > 0) {
+            for left in (1..=*consumers).rev() {
+                let ticket = self.turns.grant(queue, cx).inspect_err(|_| {
+                    (0..left).for_each(|_| turns::offer_again(queue, cx));
+                })?;
+                cx.outbox.put(&Frame::Turn { id, ticket }.encode());
+            }
+            clients -= consumers;
+        }
+        if clients > 0 {
+            cx.outbox.put(&Frame::release(id, clients));
+        }
+        Ok(())
     }
 }

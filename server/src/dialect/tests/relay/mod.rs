@@ -2,6 +2,7 @@
 
 mod shuffle;
 mod stories;
+mod turns;
 
 use std::collections::BTreeMap;
 

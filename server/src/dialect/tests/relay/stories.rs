@@ -4,6 +4,7 @@ use muster_relay::LinkError;
 use muster_wire::relay::{Control, Record};
 
 use super::{Node, World, request};
+use crate::dialect::Effect;
 use crate::jobs::{Diagnosis, Reason};
 use crate::store::Resource;
 
@@ -168,11 +169,33 @@ fn a_ranks_mistake_closes_that_rank_alone_and_nothing_after_it_is_applied() {
 }
 
 #[test]
-fn a_quota_ends_the_link_and_says_why() {
+fn a_quota_closes_only_the_rank_whose_request_is_answered() {
+    let (mut world, mut node) = start();
+    world.job.tenant.account.set_limit(Resource::Keys, Some(1));
+    let [bystander, adds, appends, swaps, arrives] = node.join_all();
+    node.send(bystander, request().set("k", "before"));
+    node.send(adds, request().add("new", 1).set("k", "after"));
+    node.send(appends, request().append("new", "v").set("k", "after"));
+    node.send(swaps, request().compare_set("new", "", "v").set("k", "after"));
+    node.send(arrives, request().barrier("new", 2).set("k", "after"));
+    node.flush(&mut world);
+    for rank in [adds, appends, swaps, arrives] {
+        assert!(node.ranks.connected(rank).refusal.as_ref().unwrap().contains("keys_max = 1"));
+        node.close(rank);
+    }
+    node.send(bystander, request().get("k"));
+    node.flush(&mut world);
+    assert_eq!(node.replies(bystander), blob(b"before"));
+    let effects = world[node.link].effects.iter();
+    assert_eq!(effects.filter(|it| matches!(it, Effect::Report(_))).count(), 4);
+}
+
+#[test]
+fn a_quota_ends_the_link_and_says_why_if_the_request_has_no_answer() {
     let (mut world, mut node) = start();
     world.job.tenant.account.set_limit(Resource::Keys, Some(0));
     let rank = node.join(0);
-    node.send(rank, request().compare_set("k", "", "v"));
+    node.send(rank, request().set("k", "v"));
     node.seal();
     node.carry_up(&mut world, usize::MAX);
     let error = node.carry_down(&mut world, usize::MAX).unwrap_err();
@@ -220,7 +243,9 @@ fn a_link_that_breaks_the_rules_is_closed_and_leaves_nothing() {
         vec![join.clone(), park(0, 4097)],
         vec![join.clone(), request().wait(&["k"]).take()],
         vec![join.repeat(4097)],
-        vec![vec![0x87]],
+        vec![join.clone(), record(Control::Use { ticket: 0 })],
+        vec![record(Control::Pass { ticket: 0 })],
+        vec![vec![0x89]],
     ] {
         let (mut world, node) = start();
         world.send(node.link, &records.concat());

@@ -1,0 +1,81 @@
+//! The turns that one link's clients hold.
+//!
+//! A queue's item releases one waiter. That client then has a turn, which must go to the next
+//! waiter if it goes before its pop. Only the relay sees it do so, and only the server is left
+//! if the relay dies, so both keep track.
+
+use std::sync::Arc;
+
+use muster_wire::relay::CLIENTS_MAX;
+use slab::Slab;
+
+use crate::dialect::Context;
+use crate::jobs::Refusal;
+use crate::store::{Account, Charge, Key, OverQuota, Resource};
+
+/// Its slot in a half-full table.
+const TURN_BYTES: usize = 2 * size_of::<Turn>();
+
+#[derive(Default)]
+pub struct Turns {
+    /// By ticket.
+    pub(super) held: Slab<Turn>,
+    /// The queue of the turn that the next record uses. It lasts until that has been served.
+    pub(super) in_use: Option<Key>,
+}
+
+pub(super) struct Turn {
+    pub queue: Key,
+    _bytes: Charge,
+}
+
+impl Turn {
+    pub fn new(queue: Key, account: &Arc<Account>) -> Result<Self, OverQuota> {
+        Ok(Self { _bytes: account.charge(Resource::Bytes, TURN_BYTES + queue.len())?, queue })
+    }
+}
+
+impl Turns {
+    /// Returns the ticket. A client holds one at most, so a relay that settles them has room.
+    pub fn grant(&mut self, queue: &Key, cx: &Context<'_>) -> Result<u32, Refusal> {
+        if self.held.len() >= CLIENTS_MAX {
+            return Err(Refusal::Misuse("more turns are held than a relay has ranks"));
+        }
+        Ok(self.held.insert(Turn::new(queue.clone(), &cx.job.account)?) as u32)
+    }
+
+    pub fn begin_use(&mut self, ticket: u32) -> Result<(), Refusal> {
+        self.in_use = Some(self.settle(ticket)?);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn end_use(&mut self) {
+        self.in_use = None;
+    }
+
+    /// Passes on the turn that a request was to use, if there is one.
+    pub fn fail_use(&mut self, cx: &mut Context<'_>) {
+        self.in_use.take().into_iter().for_each(|queue| offer_again(&queue, cx));
+    }
+
+    pub fn pass(&mut self, ticket: u32, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        self.settle(ticket).map(|queue| offer_again(&queue, cx))
+    }
+
+    pub fn pass_all(&mut self, cx: &mut Context<'_>) {
+        self.fail_use(cx);
+        self.held.drain().for_each(|turn| offer_again(&turn.queue, cx));
+    }
+
+    fn settle(&mut self, ticket: u32) -> Result<Key, Refusal> {
+        let turn = self.held.try_remove(ticket as usize);
+        turn.map(|turn| turn.queue).ok_or(Refusal::Misuse("a turn that it does not hold"))
+    }
+}
+
+/// Through the job, since a link has no store of its own once its last rank has left.
+pub fn offer_again(queue: &Key, cx: &mut Context<'_>) {
+    cx.budget.spend(2);
+    cx.job.store().offer_again(queue, &mut cx.effects.wakes);
+}
