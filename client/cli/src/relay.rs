@@ -4,12 +4,15 @@ use std::io::{self, BufRead};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
-use std::sync::Arc;
+use std::process::{self, Command, ExitCode, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use clap::Args;
-use muster_relay::driver::{self, DialError, Hold, Link};
+use muster_relay::driver::{self, DialError, Hold, Link, Porch};
+use muster_wire::relay::CLIENTS_MAX;
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
 use crate::api::{self, Api, Job, PATIENCE_OF_A_LAUNCH, Target};
@@ -47,11 +50,6 @@ pub struct Invocation {
 }
 
 pub fn run(invocation: Invocation, api: &Api, variables: &Variables) -> Result<ExitCode, Failure> {
-    // A scheduler warns every process of a job, whose ranks then need their store to save their
-    // work. We end when they do.
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM] {
-        signal_hook::flag::register(signal, Arc::default()).map_err(other)?;
-    }
     let Invocation { name, id, serve: host, port, tls } = invocation;
     let job = Job { name, id, tenant: api.tenant().into(), tls, ..Job::default() };
     match host.zip(port) {
@@ -94,11 +92,34 @@ pub fn check_protocol(protocol: &str) -> Result<(), Failure> {
 }
 
 fn hold_until_input_ends(api: &Api, job: &Job, variables: &Variables) -> Result<(), Failure> {
+    let (sender, ranks) = mpsc::sync_channel(CLIENTS_MAX);
+    let is_holding = Arc::new(AtomicBool::new(false));
+    let has_work_to_flush = is_holding.clone();
+    // From the start, so that a parent that gives up or dies need not sit out our retries.
+    let read_ranks = move || {
+        let lines = io::stdin().lock().lines().map_while(Result::ok);
+        lines.map_while(|line| line.parse().ok()).for_each(|rank| _ = sender.send(rank));
+        if !has_work_to_flush.load(SeqCst) {
+            process::exit(0);
+        }
+    };
+    thread::Builder::new().spawn(read_ranks).map_err(other)?;
+
     let job = api.retry(PATIENCE_OF_A_LAUNCH, || api.show(Target::Attempt(job)))?.value;
     let hold = hold(api, &job, variables)?;
+    is_holding.store(true, SeqCst);
+    outlive_warnings()?;
     terminal::print(&format!("{}\n", hold.address)).map_err(other)?;
-    let lines = io::stdin().lock().lines().map_while(Result::ok);
-    lines.map_while(|line| line.parse().ok()).for_each(|rank| hold.expect(rank));
+    ranks.into_iter().for_each(|rank| hold.expect(rank));
+    Ok(())
+}
+
+/// A scheduler warns every process of a job, whose ranks then need their store to save their work.
+/// So once there may be ranks, we end only when they do.
+fn outlive_warnings() -> Result<(), Failure> {
+    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM] {
+        signal_hook::flag::register(signal, Arc::default()).map_err(other)?;
+    }
     Ok(())
 }
 
@@ -107,9 +128,13 @@ fn serve(api: &Api, job: &Job) -> Result<(), Failure> {
     // A server that resets the link takes its last words with it.
     let lost =
         format!("the relay has lost its link to {} (see `muster why {}`)", job.address(), job.name);
-    dial(api, job)
-        .and_then(|link| driver::serve(&listener, link, &lost).map_err(other))
-        .inspect_err(|failure| driver::turn_away(&listener, &failure.message))
+    let mut porch = Porch::new(listener).map_err(other)?;
+    let mut dial_and_serve = || {
+        let link = porch.while_wanted(|| dial(api, job)).map_err(other)??;
+        outlive_warnings()?;
+        driver::serve(&mut porch, link, &lost).map_err(other)
+    };
+    dial_and_serve().inspect_err(|failure| porch.turn_away(&failure.message))
 }
 
 fn dial(api: &Api, job: &Job) -> Result<Link, Failure> {

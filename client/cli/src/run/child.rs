@@ -7,8 +7,10 @@
 use std::ffi::c_int;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
-use std::{io, mem, ptr};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, mem, ptr, thread};
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use nix::unistd;
@@ -20,21 +22,50 @@ use crate::failure::{Failure, Kind};
 
 const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
+/// How long tidying up may delay our death by a signal. A server that does not answer is a common
+/// reason for one.
+const TIDYING_PATIENCE: Duration = Duration::from_secs(1);
+
 /// A signal of our own that the command has yet to be sent, or 0.
 static ORDERED: AtomicI32 = AtomicI32::new(0);
 
-/// While it exists, the signals that we pass on do not end us.
+/// While it exists, the signals that we pass on do not end us of themselves.
 pub struct Supervisor {
     signals: SignalsInfo<WithRawSiginfo>,
 }
 
 impl Supervisor {
-    pub fn new() -> io::Result<Self> {
+    pub fn new() -> Result<Self, Failure> {
         // What `nohup` made us ignore must stay ignored, for the command to inherit that.
         let caught = PASSED_ON.into_iter().filter(|&signal| !is_ignored(signal));
-        let signals = SignalsInfo::new(caught.chain([SIGCHLD]))?;
+        let signals = SignalsInfo::new(caught.chain([SIGCHLD])).map_err(cannot_catch_signals)?;
         unblock(SIGCHLD);
         Ok(Self { signals })
+    }
+
+    /// Runs a step of the start-up. With no command to pass it to, a signal ends us, after
+    /// `tidy_up`. Its default action would not do: a container's first process has none.
+    pub fn prepare<T>(
+        &mut self,
+        step: impl FnOnce() -> Result<T, Failure>,
+        tidy_up: impl FnOnce() + Send,
+    ) -> Result<T, Failure> {
+        let is_done = AtomicBool::new(false);
+        let watch = || {
+            while !is_done.load(SeqCst) {
+                if let Some(signal) = self.signals.wait().find(|it| it.si_signo != SIGCHLD) {
+                    die_after(tidy_up, signal.si_signo);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, watch).map_err(cannot_catch_signals)?;
+            let outcome = step();
+            is_done.store(true, SeqCst);
+            // It wakes the watcher, and means nothing to `run`.
+            signal_hook::low_level::raise(SIGCHLD).map_err(cannot_catch_signals)?;
+            outcome
+        })
     }
 
     /// Call on the main thread: the kernel ends the command when the calling thread goes.
@@ -83,9 +114,23 @@ pub fn signal_command(signal: Signal) {
 
 /// Dies of the command's signal if it had one, since a shell stops a loop only on seeing that.
 pub fn end_as(status: ExitStatus) -> ExitCode {
-    let Some(signal) = status.signal() else {
-        return ExitCode::from(status.code().unwrap_or(1) as u8);
-    };
+    ExitCode::from(status.signal().map_or(status.code().unwrap_or(1) as u8, die_of))
+}
+
+fn die_after(tidy_up: impl FnOnce() + Send, signal: c_int) -> ! {
+    let (tidying, tidied) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let _ = thread::Builder::new().spawn_scoped(scope, || {
+            tidy_up();
+            drop(tidying);
+        });
+        let _ = tidied.recv_timeout(TIDYING_PATIENCE);
+        std::process::exit(die_of(signal).into())
+    })
+}
+
+/// Returns the status to exit with, since a container's first process survives its own signals.
+fn die_of(signal: c_int) -> u8 {
     // Our core file would overwrite the command's.
     let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
     unblock(signal);
@@ -94,8 +139,11 @@ pub fn end_as(status: ExitStatus) -> ExitCode {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
-    // A container's first process survives its own signals.
-    ExitCode::from(128 | signal as u8)
+    128 | signal as u8
+}
+
+fn cannot_catch_signals(error: io::Error) -> Failure {
+    Kind::Other.because(format!("cannot catch signals: {error}"))
 }
 
 /// A terminal signals its whole foreground group, except that a hang-up goes to the session's

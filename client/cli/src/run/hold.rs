@@ -166,7 +166,7 @@ impl<'a> Hold<'a> {
     }
 
     /// Returns the job as we leave it, if the server can say.
-    pub fn release(self) -> Option<Job> {
+    pub fn release(&self) -> Option<Job> {
         if self.job_is_gone.load(Relaxed) {
             return None;
         }

@@ -38,12 +38,16 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
     plan.warnings.iter().for_each(terminal::warn);
 
     let request = JobRequest { ranks: plan.ranks, ..JobRequest::from(&launch.options) };
-    let hold = Hold::take(api, &plan.name, request, plan.rank, hold::TTL)?;
+    // The supervisor lives until the hold is dropped, so that a second Ctrl-C cannot prevent that.
+    let mut supervisor = Supervisor::new()?;
+    let hold =
+        supervisor.prepare(|| Hold::take(api, &plan.name, request, plan.rank, hold::TTL), || {})?;
     if plan.name_is_fresh {
         terminal::tell(format_args!("job {} on {}", hold.job.name, hold.job.address()));
     }
 
-    let route = match hold.keep_during(|| Route::open(launch, &plan, &hold.job, api, variables)) {
+    let open = || hold.keep_during(|| Route::open(launch, &plan, &hold.job, api, variables));
+    let route = match supervisor.prepare(open, || drop(hold.release())) {
         Ok(route) => route,
         Err(failure) => {
             hold.release();
@@ -64,12 +68,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
         };
     }
 
-    // The supervisor lives until the hold is dropped, so that a second Ctrl-C cannot prevent that.
-    let mut supervisor = Supervisor::new();
-    let status = match &mut supervisor {
-        Ok(supervisor) => hold.watch_over(|| supervisor.run(command, plan.stops_its_workers)),
-        Err(error) => Err(Kind::Other.because(format!("cannot catch signals: {error}"))),
-    };
+    let status = hold.watch_over(|| supervisor.run(command, plan.stops_its_workers));
     drop(route);
     let job = hold.release();
     let status = status?;

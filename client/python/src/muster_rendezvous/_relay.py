@@ -57,11 +57,15 @@ class Relay:
         assert self._holder.stdout
         self._input = self._holder.stdin
         atexit.register(self.release)
-        with self._holder.stdout as output:
-            self.address: str = output.readline().decode().strip()
-        if not self.address:
+        try:
+            with self._holder.stdout as output:
+                self.address: str = output.readline().decode().strip()
+            if not self.address:
+                raise MusterError(f"job {job.name} got no relay: `muster` has said why above")
+        except BaseException:
+            # torchrun turns a signal into an exception.
             self.release()
-            raise MusterError(f"job {job.name} got no relay: `muster` has said why above")
+            raise
 
     def expect(self, ranks: range) -> None:
         """Tells the server that these ranks run on this node."""

@@ -15,7 +15,7 @@ use super::{Notice, Source, would_block};
 use crate::Relay;
 
 /// One for each connection that the relay can serve.
-const LAUNCHERS_MAX: usize = CLIENTS_MAX;
+pub const LAUNCHERS_MAX: usize = CLIENTS_MAX;
 
 /// In a relay's life. They fit in a socket's buffer, with room left for its last words.
 const NOTICES_MAX: usize = 32;
@@ -38,24 +38,13 @@ struct Launcher {
     is_leaving: bool,
 }
 
-/// Tells the launchers that are waiting at `listener` why they get no relay.
-pub fn turn_away(listener: &net::UnixListener, cause: &str) {
-    if listener.set_nonblocking(true).is_ok() {
-        let waiting = listener.incoming().map_while(Result::ok).take(LAUNCHERS_MAX);
-        for socket in waiting.filter(|socket| control::peer(socket).is_ok()) {
-            say(&socket, control::FAILED, cause);
-        }
-    }
-}
-
 /// A launcher that cannot be told has gone.
-fn say(mut socket: impl Write, word: &str, text: &str) {
+pub fn say(mut socket: impl Write, word: &str, text: &str) {
     let _ = socket.write_all(control::line(word, text).as_bytes());
 }
 
 impl Launchers {
     pub fn new(listener: net::UnixListener, registry: &Registry) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
         let mut listener = UnixListener::from_std(listener);
         registry.register(&mut listener, Source::LaunchersListener.into(), Interest::READABLE)?;
         let launched = SharedLaunched::default();
@@ -72,11 +61,13 @@ impl Launchers {
 
     /// Returns whether more may be waiting.
     pub fn accept(&mut self, address: SocketAddrV4, registry: &Registry) -> bool {
-        let mut socket = match self.listener.accept() {
-            Ok((socket, _)) => socket,
-            Err(error) => return !would_block(&error),
-        };
-        let Ok(pid) = control::peer(&socket) else { return true };
+        let accepted =
+            self.listener.accept().map(|(socket, _)| self.admit(socket, address, registry));
+        !accepted.is_err_and(|error| would_block(&error))
+    }
+
+    pub fn admit(&mut self, mut socket: UnixStream, address: SocketAddrV4, registry: &Registry) {
+        let Ok(pid) = control::peer(&socket) else { return };
         let token = Source::Launcher(self.launchers.vacant_key()).into();
         if self.launchers.len() >= LAUNCHERS_MAX {
             say(&socket, control::FAILED, &format!("it has {LAUNCHERS_MAX} launchers already"));
@@ -89,7 +80,6 @@ impl Launchers {
             self.launchers.insert(launcher);
             self.staying += 1;
         }
-        true
     }
 
     pub fn read(&mut self, key: usize, relay: &mut Relay) {

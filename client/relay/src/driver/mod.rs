@@ -16,14 +16,15 @@ mod launchers;
 mod link;
 mod lobby;
 mod owner;
+mod porch;
 mod rank;
 mod ranks;
 mod serve;
 mod stand_in;
 
 pub use hold::Hold;
-pub use launchers::turn_away;
 pub use link::{DialError, Link};
+pub use porch::Porch;
 pub use serve::serve;
 
 use mio::Token;

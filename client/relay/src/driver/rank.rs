@@ -1,5 +1,6 @@
 //! Which rank has a socket, going by /proc. It can be slow, so the event loop never calls this.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
@@ -66,10 +67,17 @@ fn stated_rank(pid: u32) -> Option<u32> {
 
 /// For a process that has cleared its environment, or written its title over it.
 fn inherited_rank(pid: u32, launched: &Launched) -> Option<u32> {
-    let ancestors = std::iter::successors(Some(pid), |pid| {
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    });
-    ancestors.take(ANCESTORS_MAX).find_map(|pid| launched.get(&pid).copied())
+    // /proc may belong to an outer process namespace, and launchers go by their ids in ours.
+    let depth = status("self", "NSpid:").len().checked_sub(1);
+    let in_ours = |pid| depth.map_or(Some(pid), |at| status(pid, "NSpid:").get(at).copied());
+    let ancestors = std::iter::successors(Some(pid), |pid| status(pid, "PPid:").first().copied());
+    ancestors.take(ANCESTORS_MAX).map_while(in_ours).find_map(|pid| launched.get(&pid).copied())
+}
+
+/// The numbers on one line of a process's status.
+fn status(process: impl Display, label: &str) -> Vec<u32> {
+    let status = fs::read(format!("/proc/{process}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let line = status.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();
+    line.split_whitespace().map_while(|number| number.parse().ok()).collect()
 }

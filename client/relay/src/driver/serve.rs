@@ -1,17 +1,17 @@
 //! The event loop, from the first launcher to the last rank.
 
 use std::io::{self, ErrorKind};
-use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
+use mio::net::UnixStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Source;
 use super::launchers::Launchers;
 use super::link::Link;
 use super::lobby::Lobby;
+use super::porch::Porch;
 use super::ranks::Ranks;
 use crate::Relay;
 
@@ -22,12 +22,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
 
 /// Serves until every launcher and rank has gone and the server has all that they sent, or until
 /// the link fails. Launchers that it has accepted are told of a failure, starting with `context`.
-pub fn serve(listener: &UnixListener, link: Link, context: &str) -> io::Result<()> {
-    let descriptors = getrlimit(Resource::Nofile);
-    // With fewer descriptors, it serves fewer ranks.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
-
-    let mut node = Node::new(listener.try_clone()?, link)?;
+pub fn serve(porch: &mut Porch, link: Link, context: &str) -> io::Result<()> {
+    let mut node = Node::new(porch, link)?;
     let outcome = node.run();
     let Node { link, mut launchers, ranks, .. } = node;
     drop(link);
@@ -51,7 +47,7 @@ struct Node {
 }
 
 impl Node {
-    fn new(listener: UnixListener, link: Link) -> io::Result<Self> {
+    fn new(porch: &mut Porch, link: Link) -> io::Result<Self> {
         let poll = Poll::new()?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         poll.registry().register(
@@ -59,8 +55,11 @@ impl Node {
             Source::Link.into(),
             interest,
         )?;
-        let launchers = Launchers::new(listener, poll.registry())?;
+        let mut launchers = Launchers::new(porch.listener.try_clone()?, poll.registry())?;
         let lobby = Lobby::open(poll.registry(), launchers.launched.clone())?;
+        for socket in porch.waiting.drain(..) {
+            launchers.admit(UnixStream::from_std(socket), lobby.address, poll.registry());
+        }
         let (relay, ranks) = (Relay::new(link.welcome), Ranks::new());
         Ok(Self { poll, relay, link, launchers, launchers_are_waiting: true, lobby, ranks })
     }

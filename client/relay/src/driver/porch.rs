@@ -1,0 +1,71 @@
+//! Where launchers wait while their relay dials the server.
+
+use std::io::{self, Read};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::launchers::{LAUNCHERS_MAX, say};
+use super::{control, would_block};
+
+/// How long a relay may go on dialling for launchers that have all gone.
+const POLL_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Porch {
+    pub(super) listener: UnixListener,
+    /// Accepted, and not yet answered.
+    pub(super) waiting: Vec<UnixStream>,
+}
+
+impl Porch {
+    /// The launcher that started us must have dialled `listener` already.
+    pub fn new(listener: UnixListener) -> io::Result<Self> {
+        let descriptors = getrlimit(Resource::Nofile);
+        // With fewer descriptors, the relay serves fewer launchers and ranks.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener, waiting: Vec::new() })
+    }
+
+    /// Runs `work`, and exits the process if every launcher goes meanwhile. Nothing else would end
+    /// it, since Ctrl-C does not reach a relay's process group.
+    pub fn while_wanted<T>(&mut self, work: impl FnOnce() -> T) -> io::Result<T> {
+        let (working, done) = mpsc::channel::<()>();
+        let watch = move || {
+            while done.recv_timeout(POLL_PAUSE) == Err(RecvTimeoutError::Timeout) {
+                self.waiting.retain(is_still_there);
+                self.accept();
+                if self.waiting.is_empty() {
+                    std::process::exit(0);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, watch)?;
+            let _until_done = working;
+            Ok(work())
+        })
+    }
+
+    /// Tells the launchers that are waiting why they get no relay.
+    pub fn turn_away(&mut self, cause: &str) {
+        self.accept();
+        self.waiting.drain(..).for_each(|socket| say(&socket, control::FAILED, cause));
+    }
+
+    fn accept(&mut self) {
+        let callers = self.listener.incoming().map_while(Result::ok);
+        let callers = callers.take(LAUNCHERS_MAX - self.waiting.len());
+        self.waiting.extend(callers.filter(|socket| {
+            control::peer(socket).is_ok() && socket.set_nonblocking(true).is_ok()
+        }));
+    }
+}
+
+/// A launcher says nothing until it is answered.
+fn is_still_there(mut socket: &UnixStream) -> bool {
+    socket.read(&mut [0]).is_err_and(|error| would_block(&error))
+}
