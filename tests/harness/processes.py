@@ -40,9 +40,11 @@ def run(*command, **variables):
     with subprocess.Popen(
         [*DIE_WITH_PARENT, *map(str, command)],
         env=environment(**variables),
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        # Not a session: in a container, a server is upgraded only from its starter's session.
+        process_group=0,
     ) as process:
         try:
             output, _ = process.communicate(timeout=PATIENCE_SECONDS)
