@@ -15,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
     RendezvousError,
@@ -161,6 +162,7 @@ def test_a_name_in_the_environment_is_not_taken_for_a_launcher(muster, api, monk
 
 def test_a_new_rank_does_not_join_a_killed_launch(muster, api):
     dead = api.create("mine", hold={"id": "killed", "rank": 0, "waited_ms": 0})
+    TCPStore(dead["host"], dead["port"]).set("address", "stale")
     with pytest.raises(muster.MusterError, match="sign of life"):
         muster.store("mine", rank=1, timeout=BRIEFLY)
     stores = [muster.store("mine", rank=rank) for rank in (0, 1)]

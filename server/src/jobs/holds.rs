@@ -67,10 +67,11 @@ impl Holds {
         self.live.contains_key(id) || self.launchers.contains(id)
     }
 
-    /// Whether `hold` is a launcher's that is new to an attempt with other launchers.
+    /// Whether the attempt has launchers, and `hold` is a new launcher's or repeats a rank.
     pub fn is_stranger(&self, hold: &HoldRequest) -> bool {
         let is_known = self.remembers(&hold.id) || self.taker(hold) == Some(&hold.id);
-        hold.waited_ms.is_some() && !self.launchers.is_empty() && !is_known
+        let is_new_launcher = hold.waited_ms.is_some() && !is_known;
+        !self.launchers.is_empty() && (is_new_launcher || self.rival_of(hold).is_some())
     }
 
     pub fn heard_within(&self, time: Duration, now: Instant) -> bool {

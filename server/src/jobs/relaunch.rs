@@ -1,8 +1,9 @@
 //! Telling a late launcher of the present attempt from the first launcher of the next.
 //!
-//! A rank that comes twice shows a relaunch. A new rank shows nothing, and a killed launcher's hold
-//! looks live until it lapses. So a launcher is let in only once another has been heard from since
-//! it began to ask, which no dead one can be.
+//! A rank that comes twice shows another launch. A new rank shows nothing, and a killed launcher's
+//! hold looks live until it lapses. So a launcher is let in only once another has been heard from
+//! since it began to ask, which no dead one can be. And a launch whose ranks may yet need its port
+//! is replaced only once its launchers have fallen silent.
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,8 @@ impl Lease {
         let is_repeat = rival.is_some();
         // After a launcher that finished in good order, its peers may be finishing too.
         let rival_remains = rival.is_some_and(|rival| self.holds.remembers(rival));
-        if is_vacant && (rival_remains || self.holds.all_gone().is_some()) {
+        let is_over = self.holds.all_gone().is_some() || (rival_remains && self.ranks_have_left());
+        if is_vacant && is_over {
             return Ok(true);
         }
         // With no rank, it is an onlooker or an elastic agent, which is there to join what runs.
@@ -40,19 +42,26 @@ impl Lease {
                 Ok(is_repeat)
             };
         }
-        if !is_repeat && self.holds.heard_within(hold.waited(), now) {
+        let is_alive = self.holds.heard_within(hold.waited(), now);
+        if is_alive && !is_repeat {
             return Ok(false);
         }
         if self.holds.listen(now) >= SILENCE_MAX && is_vacant {
             return Ok(true);
         }
-        Err(match is_repeat {
+        Err(match is_repeat && (is_alive || !is_vacant) {
             true => self.rank_taken(hold),
             false => JobError::Unconfirmed(format!(
                 "the job {} awaits a sign of life from its launchers, which may have been killed",
                 self.job.name()
             )),
         })
+    }
+
+    /// Whether a vacant job's ranks have been and gone. They may instead be starting up, or be
+    /// NCCL's, which check in and then train with no connection.
+    fn ranks_have_left(&self) -> bool {
+        self.job.clients_ever() > 0 && self.job.communicators.lock().last_check_in.is_none()
     }
 
     pub(super) fn rank_taken(&self, hold: &HoldRequest) -> JobError {

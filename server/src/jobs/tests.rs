@@ -294,6 +294,29 @@ fn a_new_rank_never_joins_killed_launchers() {
 }
 
 #[test]
+fn a_second_launch_waits_for_silence_if_the_ranks_may_live_with_no_connection() {
+    for has_checked_in in [false, true] {
+        let world = World::new(|_| {});
+        let first = world.create(launcher("first", Some(0), Duration::ZERO)).unwrap();
+        if has_checked_in {
+            let job = world.0.host.open.borrow()[0].clone();
+            job.client_called();
+            job.communicators.lock().last_check_in = Some(world.0.host.now());
+        }
+        let ask = |waited| world.create(launcher("second", Some(0), waited));
+        assert!(matches!(ask(Duration::ZERO), Err(JobError::Unconfirmed(_))));
+        for _ in 0..5 {
+            world.advance(20 * SECOND);
+            world.renew("first");
+            assert!(matches!(ask(MINUTE), Err(JobError::RankTaken(_))));
+            assert!(world.create(held_as("by-hand", 0)).is_err());
+        }
+        world.advance(relaunch::SILENCE_MAX);
+        assert_ne!(ask(MINUTE).unwrap().id, first.id);
+    }
+}
+
+#[test]
 fn a_connection_that_outlives_its_launcher_lets_no_new_rank_in() {
     let world = World::new(|_| {});
     let killed = world.create(launcher("old", Some(0), Duration::ZERO)).unwrap();

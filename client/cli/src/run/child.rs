@@ -7,7 +7,7 @@
 use std::ffi::c_int;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, mem, ptr, thread};
@@ -25,9 +25,6 @@ const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR
 /// How long tidying up may delay our death by a signal. A server that does not answer is a common
 /// reason for one.
 const TIDYING_PATIENCE: Duration = Duration::from_secs(1);
-
-/// A signal of our own that the command has yet to be sent, or 0.
-static ORDERED: AtomicI32 = AtomicI32::new(0);
 
 /// While it exists, the signals that we pass on do not end us of themselves.
 pub struct Supervisor {
@@ -90,9 +87,6 @@ impl Supervisor {
                     pass_on(child, signal.si_signo);
                 }
             }
-            if let signal @ 1.. = ORDERED.swap(0, SeqCst) {
-                pass_on(child, signal);
-            }
             // Any child, because as a container's first process we inherit its orphans.
             let lost = |error| Kind::Other.because(format!("cannot wait for the command: {error}"));
             while let Some((pid, status)) = process::wait(WaitOptions::NOHANG).map_err(lost)? {
@@ -102,14 +96,6 @@ impl Supervisor {
             }
         }
     }
-}
-
-/// From any thread: has [`Supervisor::run`] send the command `signal`. It alone knows that the
-/// command's id is still the command's.
-pub fn signal_command(signal: Signal) {
-    ORDERED.store(signal.as_raw(), SeqCst);
-    // It only wakes the supervisor.
-    let _ = signal_hook::low_level::raise(SIGCHLD);
 }
 
 /// Dies of the command's signal if it had one, since a shell stops a loop only on seeing that.

@@ -1,16 +1,11 @@
-//! The launcher's claim on its job. Once the command runs, only a relaunch may fail it.
+//! The launcher's claim on its job. Once the command runs, nothing here may fail it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
-
-use super::child;
-use crate::api::{
-    Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, SILENT_FOR, Target, jittered,
-};
+use crate::api::{Api, HoldRequest, Job, JobRequest, PATIENCE_OF_A_LAUNCH, SILENT_FOR, jittered};
 use crate::failure::{Failure, Kind};
 use crate::terminal;
 
@@ -32,16 +27,12 @@ const BRISK_LAUNCHERS_MAX: u64 = 4;
 const BRISK_AGE_DIVISOR: u32 = 8;
 const BRISK_PAUSE_MIN: Duration = Duration::from_millis(250);
 
-/// From SIGTERM to SIGKILL. torchrun gives its workers 30 s, and SIGKILL would orphan them.
-const GRACE: Duration = Duration::from_secs(35);
-
 pub struct Hold<'a> {
     pub job: Job,
     api: &'a Api,
     request: HoldRequest,
     taken_at: Instant,
     job_is_gone: AtomicBool,
-    was_replaced: AtomicBool,
 }
 
 impl<'a> Hold<'a> {
@@ -73,52 +64,13 @@ impl<'a> Hold<'a> {
             thread::sleep(jittered((waited / 2).clamp(NEWCOMER_PAUSE_MIN, NEWCOMER_PAUSE_MAX)));
         };
         let job = api.retry(PATIENCE_OF_A_LAUNCH, ask)?.value;
-        let (job_is_gone, was_replaced) = Default::default();
-        Ok(Self { job, api, request, taken_at: Instant::now(), job_is_gone, was_replaced })
-    }
-
-    /// Keeps the hold while `supervise` runs the command. If a relaunch replaces the job, the
-    /// command is stopped, since it would wait on a closed port for ranks that have gone elsewhere.
-    pub fn watch_over<T>(
-        &self,
-        supervise: impl FnOnce() -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let stop = |done: Receiver<()>| {
-            child::signal_command(Signal::TERM);
-            if done.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
-                child::signal_command(Signal::KILL);
-            }
-        };
-        let replaced = || {
-            Kind::Launcher.because(format!(
-                "job {} was replaced by another launch of that name, so this command was stopped",
-                self.job.name
-            ))
-        };
-        if self.was_replaced.load(Relaxed) {
-            return Err(replaced());
-        }
-        let outcome = self.keep(supervise, stop);
-        if self.was_replaced.load(Relaxed) { Err(replaced()) } else { outcome }
+        Ok(Self { job, api, request, taken_at: Instant::now(), job_is_gone: false.into() })
     }
 
     /// No renewal is in flight afterwards, so none can undo a release.
     pub fn keep_during<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.keep(work, drop)
-    }
-
-    fn keep<T>(
-        &self,
-        work: impl FnOnce() -> T,
-        if_replaced: impl FnOnce(Receiver<()>) + Send,
-    ) -> T {
         let (working, done) = mpsc::channel();
-        let keep = move || {
-            self.renew(&done);
-            if self.was_replaced.load(Relaxed) {
-                if_replaced(done);
-            }
-        };
+        let keep = move || self.renew(&done);
         thread::scope(|scope| {
             if let Err(error) = thread::Builder::new().spawn_scoped(scope, keep) {
                 terminal::warn(format_args!("cannot renew the hold on the job: {error}"));
@@ -144,15 +96,8 @@ impl<'a> Hold<'a> {
         while done.recv_timeout(self.pause(failing)) == Err(RecvTimeoutError::Timeout) {
             match self.api.renew_hold(&self.job, &self.request) {
                 Ok(_) => failing = false,
-                Err(failure) if failure.kind == Kind::NotFound => match self.ask_if_replaced() {
-                    // A command that has ended by itself keeps its status.
-                    Ok(true) if done.try_recv() == Err(TryRecvError::Empty) => {
-                        self.job_is_gone.store(true, Relaxed);
-                        return self.was_replaced.store(true, Relaxed);
-                    }
-                    Err(failure) if failure.kind == Kind::Unavailable => {}
-                    _ => return self.report_gone(),
-                },
+                // Even a replaced job's command may be training, or saving a checkpoint.
+                Err(failure) if failure.kind == Kind::NotFound => return self.report_gone(),
                 Err(_) if failing => {}
                 Err(failure) => {
                     failing = true;
@@ -182,11 +127,6 @@ impl<'a> Hold<'a> {
         None
     }
 
-    fn ask_if_replaced(&self) -> Result<bool, Failure> {
-        let ended = self.api.why(Target::Attempt(&self.job))?.value.job;
-        Ok(ended.end_reason.as_deref() == Some("replaced"))
-    }
-
     fn report_gone(&self) {
         self.job_is_gone.store(true, Relaxed);
         terminal::warn(format_args!(
@@ -208,6 +148,7 @@ mod tests {
     use musterd::{Server, Settings};
 
     use super::*;
+    use crate::api::Target;
     use crate::arguments::ServerFlags;
     use crate::variables::Variables;
 

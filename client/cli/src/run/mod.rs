@@ -68,7 +68,7 @@ pub fn run(launch: &Launch, api: &Api, variables: &Variables) -> Result<ExitCode
         };
     }
 
-    let status = hold.watch_over(|| supervisor.run(command, plan.stops_its_workers));
+    let status = hold.keep_during(|| supervisor.run(command, plan.stops_its_workers));
     drop(route);
     let job = hold.release();
     let status = status?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
@@ -21,6 +22,18 @@ fn environment(command: &mut Command) -> HashMap<String, String> {
 fn rank(server: &Server, rank: u32) -> Running {
     let mut command = launch(server, "--job j --ranks 2", "echo $MASTER_PORT; cat");
     Running::start(command.env("RANK", rank.to_string()).stdin(Stdio::piped()))
+}
+
+/// Rank 0 of job `j`, whose command has used the store and left it.
+fn rank_that_has_met(server: &Server) -> Running {
+    let running = rank(server, 0);
+    let mut store = TcpStream::connect(format!("127.0.0.1:{}", running.first_line)).unwrap();
+    let (validate, ping) = (b"\x00\xce\xf7\x85\x3c", b"\x0dping");
+    store.write_all(&[*validate, *ping].concat()).unwrap();
+    store.read_exact(&mut [0; 4]).unwrap();
+    drop(store);
+    eventually(|| job(server)["connections"] == 0);
+    running
 }
 
 fn job(server: &Server) -> Value {
@@ -78,7 +91,7 @@ fn the_job_ends_with_its_last_launcher() {
 #[test]
 fn a_relaunch_does_not_inherit_the_job_of_a_killed_one() {
     let server = serve();
-    let old_port = rank(&server, 0).first_line.clone();
+    let old_port = rank_that_has_met(&server).first_line.clone();
     assert_eq!(job(&server)["holds"], 1);
     assert_ne!(rank(&server, 0).first_line, old_port);
 }
@@ -86,7 +99,7 @@ fn a_relaunch_does_not_inherit_the_job_of_a_killed_one() {
 #[test]
 fn a_relaunch_that_starts_with_a_new_rank_is_not_split() {
     let server = serve();
-    let old_port = rank(&server, 0).first_line.clone();
+    let old_port = rank_that_has_met(&server).first_line.clone();
     // Its first line is the port if it joins the dead attempt, and otherwise says that it waits.
     let mut shell = isolated("sh", server.admin_address());
     let script = r#"RANK=1 exec "$0" run --job j --retry-for 0 printenv MASTER_PORT 2>&1"#;
@@ -98,22 +111,30 @@ fn a_relaunch_that_starts_with_a_new_rank_is_not_split() {
 }
 
 #[test]
-fn a_launcher_whose_attempt_is_replaced_stops_its_command() {
+fn a_second_launch_is_refused_while_the_first_is_starting_up() {
     let server = serve();
-    let script =
-        "trap 'echo stopped; exit 0' TERM; echo up; for _ in $(seq 600); do sleep .1; done";
-    let mut old = Running::start(launch(&server, "--job j --ranks 2", script).env("RANK", "0"));
-    let _new = rank(&server, 0);
-    assert_eq!(old.line(), "stopped");
-    let (status, stderr) = old.finish();
-    assert!(status.code() == Some(125) && stderr.contains("replaced"), "{status} {stderr}");
+    let mut first = rank(&server, 0);
+    launch(&server, "--job j --retry-for 0", "echo ran").env("RANK", "0").fails(125, "rank 0");
+    assert_eq!(job(&server)["port"].to_string(), first.first_line);
+    assert!(first.finish().0.success());
+}
+
+#[test]
+fn a_command_that_is_done_with_its_job_outlives_a_relaunch() {
+    let server = serve();
+    let mut old = rank_that_has_met(&server);
+    let new = rank(&server, 0);
+    assert_ne!(new.first_line, old.first_line);
+    let warning = old.error_line();
+    assert!(warning.contains("has gone"), "{warning}");
+    assert!(old.finish().0.success());
     assert_eq!(job(&server)["holds"], 1);
 }
 
 #[test]
 fn a_relaunch_waits_for_the_previous_ranks_to_leave() {
     let server = serve();
-    let old = rank(&server, 0);
+    let old = rank_that_has_met(&server);
     let straggler = TcpStream::connect(format!("127.0.0.1:{}", old.first_line)).unwrap();
     eventually(|| job(&server)["connections"] == 1);
     launch(&server, "--job j --retry-for 0", "echo ran").env("RANK", "0").fails(125, "rank 0");

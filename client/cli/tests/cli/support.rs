@@ -92,6 +92,12 @@ impl Running {
         line.trim_end().into()
     }
 
+    /// Reads no further than the line's end, so that `finish` has the rest.
+    pub fn error_line(&mut self) -> String {
+        let stderr = BufReader::with_capacity(1, self.child.stderr.as_mut().unwrap());
+        stderr.lines().next().unwrap().unwrap()
+    }
+
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
