@@ -151,6 +151,20 @@ def test_a_relaunched_rank_gets_a_new_attempt(muster, api, monkeypatch):
     assert store.port == api.leased()["mine"]["port"]
 
 
+def test_a_rank_that_is_forked_again_does_not_read_its_predecessors_keys(api, python_package):
+    program = """
+import os, torch.distributed, muster_rendezvous
+for _ in range(2):
+    if not os.fork():
+        store = muster_rendezvous.store("mine", rank=0)
+        print(store.add("launches", 1), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    variables = {"MUSTER_SERVER": api.endpoint, "MUSTER_TOKEN": TOKEN, "PYTHONPATH": python_package}
+    assert run(sys.executable, "-c", program, **variables).split() == ["1", "1"]
+
+
 def test_a_name_in_the_environment_is_not_taken_for_a_launcher(muster, api, monkeypatch):
     dead = api.create("t7", hold={"id": "killed", "rank": 0})
     monkeypatch.setenv("MUSTER_JOB", "t7")

@@ -21,7 +21,9 @@ from ._settings import Settings, number_variable, variable
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
-_PROCESS = unique_name("store")
+# One hold per rank, so that a second store in this process is not taken for a relaunch. Each is
+# named on first use, so that a rank that a parent forks a second time is taken for one.
+_HOLDS: dict[str, str] = {}
 
 
 def store(
@@ -86,8 +88,8 @@ def store(
 
 
 def _lease(api: Api, name: str, rank: int | None, fields: dict[str, object]) -> Lease:
-    # One hold per rank, so that a second store in this process is not taken for a relaunch.
-    hold = job_name(f"{_PROCESS}.pid-{os.getpid()}" if rank is None else f"{_PROCESS}.{rank}")
+    holder = f"pid-{os.getpid()}" if rank is None else str(rank)
+    hold = _HOLDS.setdefault(holder, unique_name("store"))
     start = time.monotonic()
     for _ in attempts(api.patience_seconds):
         try:
