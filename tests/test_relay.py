@@ -97,6 +97,23 @@ def test_a_schedulers_warning_does_not_end_the_relay(cluster):
     assert rank.call(request(Op.ADD, b"saved", 1)) == encode_field(1)
 
 
+def test_an_old_appends_value_may_lag_but_a_key_alone_is_refused(cluster):
+    relay = cluster.relay("node-a")
+    append, get = (bytes([opcode]) + encode_field(b"/key") for opcode in (8, 2))
+    appender, deleter = (socket.create_connection(relay.address, PATIENCE_SECONDS) for _ in "ab")
+    with appender, deleter, appender.makefile("rb") as replies:
+        # The reply shows that the relay has seen the key without its value.
+        appender.sendall(get + append)
+        assert replies.read(8) == encode_field(b"")
+        appender.sendall(encode_field(b"v"))
+        deleter.sendall(append)
+        assert deleter.recv(1) == b""
+        appender.sendall(get)
+        assert replies.read(9) == encode_field(b"v")
+    assert relay.launcher.finish() == 0
+    assert relay.launcher.errors().count("set the job's protocol to pytorch-2.0") == 1
+
+
 def test_a_ranks_exit_drops_only_its_own_share_of_a_merged_wait(server, cluster):
     relay = cluster.relay("node-a")
     ranks = [relay.rank() for _ in range(4)]

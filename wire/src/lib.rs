@@ -7,6 +7,7 @@
 
 mod blobs;
 pub mod bootstrap;
+pub mod fit;
 mod limits;
 pub mod paddle;
 pub mod pytorch;

@@ -1,9 +1,8 @@
 //! Telling a connection's protocol from its first bytes. `docs/protocols/detection.md` gives the
 //! reasoning.
 
-use std::ops::RangeInclusive;
-
-use muster_wire::pytorch::{MAGIC, Opcode, STARTUP_KEY};
+use muster_wire::fit::{Fit, all, any, byte_at, bytes_at, not};
+use muster_wire::pytorch::{MAGIC, Opcode, old};
 use muster_wire::relay;
 
 use crate::settings::Protocol;
@@ -31,16 +30,6 @@ pub enum Detection {
     Incomplete,
 }
 
-/// How well some first bytes fit one protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
-    No,
-    /// Only because anything would.
-    Possible,
-    SoFar,
-    Yes,
-}
-
 type Test = fn(&[u8]) -> Fit;
 
 /// The most distinctive first: a match counts once everything above it has been ruled out.
@@ -53,7 +42,7 @@ const TESTS: [(Opening, Test); 10] = [
     (Opening::Bootstrap, bootstrap),
     (Opening::Tls, tls),
     (Opening::TorchNpu, torch_npu_set),
-    (Opening::OldPyTorch, old_pytorch),
+    (Opening::OldPyTorch, old::begins_a_request),
     (Opening::TorchNpu, torch_npu),
 ];
 
@@ -86,35 +75,6 @@ fn allows(pin: Protocol, opening: Opening) -> bool {
     let is_relayed = matches!(pinned, Opening::PyTorch | Opening::OldPyTorch);
     [pinned, Opening::Tls, Opening::Http].contains(&opening)
         || (is_relayed && opening == Opening::Relay)
-}
-
-/// Whether the bytes from `offset` on are `expected`.
-fn bytes_at(first: &[u8], offset: usize, expected: &[u8]) -> Fit {
-    match first.get(offset..).unwrap_or_default() {
-        found if found.starts_with(expected) => Fit::Yes,
-        found if expected.starts_with(found) => Fit::SoFar,
-        _ => Fit::No,
-    }
-}
-
-fn byte_at(first: &[u8], offset: usize, allowed: RangeInclusive<u8>) -> Fit {
-    first.get(offset).map_or(Fit::SoFar, |it| if allowed.contains(it) { Fit::Yes } else { Fit::No })
-}
-
-fn all<const N: usize>(fits: [Fit; N]) -> Fit {
-    fits.into_iter().min().unwrap_or(Fit::Yes)
-}
-
-fn any<const N: usize>(fits: [Fit; N]) -> Fit {
-    fits.into_iter().max().unwrap_or(Fit::No)
-}
-
-fn not(fit: Fit) -> Fit {
-    match fit {
-        Fit::Yes => Fit::No,
-        Fit::No => Fit::Yes,
-        undecided => undecided,
-    }
 }
 
 fn pytorch(first: &[u8]) -> Fit {
@@ -192,22 +152,4 @@ fn torch_npu_set(first: &[u8]) -> Fit {
 /// A handshake record that holds a ClientHello.
 fn tls(first: &[u8]) -> Fit {
     all([bytes_at(first, 0, &[0x16, 0x03]), bytes_at(first, 5, &[1])])
-}
-
-/// An opcode, then a key or a list of them. Every key starts with a slash, but for the start-up key.
-fn old_pytorch(first: &[u8]) -> Fit {
-    let size_at = |offset: usize| bytes_at(first, offset + 3, &[0; 5]);
-    let key_at = |offset: usize| {
-        let text =
-            any([bytes_at(first, offset + 8, b"/"), bytes_at(first, offset + 8, STARTUP_KEY)]);
-        all([size_at(offset), text])
-    };
-    match first {
-        [] => Fit::SoFar,
-        // GETNUMKEYS, whose sender is now waiting.
-        [6] => Fit::Yes,
-        [0..=3 | 7 | 8, ..] => key_at(1),
-        [4 | 5 | 9 | 10, ..] => any([bytes_at(first, 1, &[0; 8]), all([size_at(1), key_at(9)])]),
-        _ => Fit::No,
-    }
 }

@@ -3,6 +3,7 @@
 mod decode;
 mod encode;
 mod numbering;
+pub mod old;
 mod reply;
 
 pub use decode::{Decoder, Request};

@@ -1,12 +1,10 @@
 //! What the relay keeps for one local connection.
 
 use muster_wire::Limits;
+use muster_wire::pytorch::old::{self, Evidence};
 use muster_wire::pytorch::{Decoder, MAGIC, Numbering, Opcode};
 
 use super::Fault;
-
-/// DELETE_KEY up to PyTorch 2.0, and APPEND in 2.1.
-const AMBIGUOUS_OPCODE: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Waiting {
@@ -28,7 +26,10 @@ pub struct Client {
     /// `None` until its first bytes have shown it.
     pub numbering: Option<Numbering>,
     /// Its numbering is a guess between PyTorch 2.0's and 2.1's.
-    pub is_in_doubt: bool,
+    is_in_doubt: bool,
+    has_spoken: bool,
+    /// It has sent a key that only a value would show to be an APPEND's.
+    pub owes_a_value: bool,
     pub has_validated: bool,
     /// The server has been told of it.
     pub has_joined: bool,
@@ -55,6 +56,8 @@ impl Client {
             decoder: Decoder::default(),
             numbering: None,
             is_in_doubt: false,
+            has_spoken: false,
+            owes_a_value: false,
             has_validated: false,
             has_joined: false,
             is_connected: true,
@@ -69,13 +72,13 @@ impl Client {
         }
     }
 
-    /// The numbering that `input` is in, once there are enough bytes to tell. `old` is what the job
+    /// The numbering that `input` is in, once there are enough bytes to tell. `pin` is what the job
     /// says clients with no handshake speak.
     #[inline]
     pub fn numbering(
         &mut self,
         input: &[u8],
-        old: Option<Numbering>,
+        pin: Option<Numbering>,
         limits: &Limits,
     ) -> Result<Option<Numbering>, Fault> {
         if self.numbering.is_none() {
@@ -83,23 +86,19 @@ impl Client {
             let numbering = match input.iter().zip(validate).all(|(&byte, wanted)| byte == wanted) {
                 true if input.len() < 5 => return Ok(None),
                 true => Numbering::Current,
-                false => old.unwrap_or(Numbering::V2_1),
+                false => pin.unwrap_or(Numbering::V2_1),
             };
-            self.is_in_doubt = numbering != Numbering::Current && old.is_none();
+            self.is_in_doubt = numbering != Numbering::Current && pin.is_none();
             (self.numbering, self.decoder) = (Some(numbering), Decoder::new(numbering));
         }
-        // A client that deletes sends nothing until it is answered, and one that appends sends the
-        // value with the key.
-        if self.is_in_doubt && input.first() == Some(&AMBIGUOUS_OPCODE) {
-            match Decoder::new(Numbering::V2_0).decode(input, limits)? {
-                None => return Ok(None),
-                Some((_, key_end)) if input.len() > key_end => self.is_in_doubt = false,
-                Some(_) => {
-                    return Err(Fault::Misuse(
-                        "opcode 8 is DELETE_KEY in PyTorch 1.13 and 2.0 but APPEND in 2.1; set the \
-                         job's protocol to pytorch-2.0 or pytorch-2.1",
-                    ));
-                }
+        if self.is_in_doubt {
+            let evidence = old::weigh(input, &mut self.has_spoken, limits)?;
+            self.owes_a_value = evidence == Evidence::ValueAwaited;
+            match evidence {
+                Evidence::None => {}
+                Evidence::Proves21 => self.is_in_doubt = false,
+                Evidence::KeyAwaited | Evidence::ValueAwaited => return Ok(None),
+                Evidence::Ambiguous(cause) => return Err(Fault::Misuse(cause)),
             }
         }
         Ok(self.numbering)

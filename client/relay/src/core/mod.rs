@@ -131,6 +131,12 @@ impl Relay {
         self.clients[client].is_blocked
     }
 
+    /// Whether the client has sent what is either a whole DELETE_KEY or half an APPEND, which happens
+    /// once at most. Close it if that lasts for [`muster_wire::pytorch::old::VALUE_TIMEOUT`].
+    pub fn owes_a_value(&self, client: ClientId) -> bool {
+        self.clients[client].owes_a_value
+    }
+
     /// The next client whose leftover input can make progress.
     pub fn poll_unblocked(&mut self) -> Option<ClientId> {
         loop {

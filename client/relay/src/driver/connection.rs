@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::net::Shutdown;
+use std::time::Instant;
 
 use mio::event::Event;
 use mio::net::TcpStream;
@@ -25,6 +26,8 @@ pub struct Connection {
     pub input: Buffer,
     /// `input` has something that the core may now take.
     pub has_news: bool,
+    /// Set when the core first says that it owes a value.
+    pub value_due: Option<Instant>,
     pub outbox: Outbox,
     /// Nothing more will be read.
     pub has_ended: bool,
@@ -47,6 +50,7 @@ impl Connection {
             id: Some(id),
             input: Buffer::new(&[], meter),
             has_news: false,
+            value_due: None,
             outbox: Outbox::default(),
             has_ended: false,
             is_muted: false,

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Instant;
 
 use ahash::HashMap;
 use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry};
+use muster_wire::pytorch::old::{MAY_BE_A_DELETE, VALUE_TIMEOUT};
 use muster_wire::relay::CLIENTS_MAX;
 use slab::Slab;
 
@@ -32,6 +34,8 @@ pub struct Ranks {
     queue: VecDeque<usize>,
     /// Those that have ended, and wait for their last answers.
     leaving: Vec<usize>,
+    /// Those that have owed a value, soonest first. Some have paid or gone since.
+    values_due: VecDeque<(Instant, usize)>,
     meter: Meter,
     scratch: Box<[u8]>,
     pub notices: Vec<Notice>,
@@ -44,6 +48,7 @@ impl Ranks {
             keys: HashMap::default(),
             queue: VecDeque::new(),
             leaving: Vec::new(),
+            values_due: VecDeque::new(),
             meter: Meter::default(),
             scratch: vec![0; READ_BYTES_MAX].into(),
             notices: Vec::new(),
@@ -56,6 +61,10 @@ impl Ranks {
 
     pub fn has_work(&self) -> bool {
         !self.queue.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.values_due.front().map(|&(due, _)| due)
     }
 
     /// Whether the core has been given everything that departed ranks sent.
@@ -121,6 +130,16 @@ impl Ranks {
         }
     }
 
+    /// Call after the turns, so that a value that has come by `now` has been read.
+    pub fn dismiss_overdue(&mut self, relay: &Relay, now: Instant) {
+        while let Some((due, key)) = self.values_due.pop_front_if(|(due, _)| *due <= now) {
+            let connection = self.connections.get(key).filter(|it| it.value_due == Some(due));
+            if connection.and_then(|it| it.id).is_some_and(|id| relay.owes_a_value(id)) {
+                self.dismiss(key, MAY_BE_A_DELETE);
+            }
+        }
+    }
+
     /// Sends what can go at once, and closes every connection.
     pub fn close(mut self) {
         for mut connection in self.connections.drain() {
@@ -177,7 +196,12 @@ impl Ranks {
         match relay.handle_requests(id, &input, self) {
             Ok(taken) => {
                 input.consume(taken);
-                self.connections[key].input = input;
+                let connection = &mut self.connections[key];
+                connection.input = input;
+                if relay.owes_a_value(id) && connection.value_due.is_none() {
+                    let due = *connection.value_due.insert(Instant::now() + VALUE_TIMEOUT);
+                    self.values_due.push_back((due, key));
+                }
             }
             Err(fault) => self.dismiss(key, &fault.to_string()),
         }

@@ -83,6 +83,7 @@ impl Node {
             }
             self.admit(now);
             let outcome = self.exchange();
+            self.ranks.dismiss_overdue(&self.relay, now);
             self.ranks.notices.drain(..).for_each(|notice| self.launchers.tell(notice));
             outcome?;
 
@@ -104,8 +105,9 @@ impl Node {
         if self.ranks.has_work() || self.link.is_readable {
             return Some(Duration::ZERO);
         }
-        let lobby = self.lobby.deadline().map(|at| at.saturating_duration_since(Instant::now()));
-        lobby.into_iter().chain(self.launchers_are_waiting.then_some(ACCEPT_PAUSE)).min()
+        let deadlines = self.lobby.deadline().into_iter().chain(self.ranks.deadline());
+        let waits = deadlines.map(|at| at.saturating_duration_since(Instant::now()));
+        waits.chain(self.launchers_are_waiting.then_some(ACCEPT_PAUSE)).min()
     }
 
     fn admit(&mut self, now: Instant) {

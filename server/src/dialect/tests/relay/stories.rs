@@ -332,3 +332,42 @@ fn an_old_client_is_renumbered_and_may_time_out_without_a_cancel() {
     }
     assert_eq!(node.replies(rank), blob(b"v"));
 }
+
+/// What an unpinned old client gets for `pieces`, and whether it is refused: relayed, and direct.
+fn old_outcomes(pieces: &[&[u8]]) -> [(Vec<u8>, bool); 2] {
+    let (mut world, mut node) = start();
+    let rank = node.relay.connect(None).unwrap();
+    node.ranks.0.insert(rank, Default::default());
+    let mut other_world = World::new();
+    let twin = other_world.connect();
+    for piece in pieces {
+        node.write(rank, piece);
+        node.flush(&mut world);
+        other_world.send(twin, piece);
+    }
+    [
+        (node.replies(rank), node.ranks.connected(rank).refusal.is_some()),
+        (other_world.replies(twin), !other_world.is_open(twin)),
+    ]
+}
+
+#[test]
+fn an_old_clients_ambiguous_opcodes_mean_what_they_do_to_the_server_at_any_split() {
+    let keyed = |opcode| [&[opcode][..], &blob(b"/a")].concat();
+    let (set, get) = ([keyed(0), blob(b"1")].concat(), keyed(2));
+    for (requests, replies, is_refused) in [
+        (vec![set.clone(), keyed(8), blob(b"2"), get.clone()], blob(b"12"), false),
+        (vec![keyed(8), blob(&[0; 256]), get.clone()], blob(&[0; 256]), false),
+        (vec![set.clone(), keyed(7)], 1_u64.to_le_bytes().into(), false),
+        // A delete that timed out, and a watch.
+        (vec![set, keyed(8), get], vec![], true),
+        (vec![keyed(7)], vec![], true),
+    ] {
+        let bytes = requests.concat();
+        for cut in 0..bytes.len() {
+            for outcome in old_outcomes(&[&bytes[..cut], &bytes[cut..]]) {
+                assert_eq!(outcome, (replies.clone(), is_refused), "{requests:?} cut at {cut}");
+            }
+        }
+    }
+}
