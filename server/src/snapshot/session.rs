@@ -133,7 +133,7 @@ pub struct Relay {
 /// A relayed client has been released for a queue's item, and has yet to act on that.
 #[derive(Serialize, Deserialize)]
 pub struct Turn {
-    pub ticket: usize,
+    pub ticket: u32,
     pub queue: KeyIndex,
 }
 

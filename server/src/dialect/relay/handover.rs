@@ -1,7 +1,5 @@
 //! A relay's link into a snapshot and back.
 
-use muster_wire::relay::CLIENTS_MAX;
-
 use super::Relay;
 use super::turns::{Turn, Turns};
 use super::waits::{Group, Waits};
@@ -13,10 +11,10 @@ use crate::store::{Address, Loader, Saver};
 impl Relay {
     pub fn save(&self, saver: &mut Saver) -> Result<saved::Relay, Unfit> {
         let Self { decoder: _, node, joined, client, waits, has_said_goodbye: _ } = self;
-        let Waits { groups, woken: _, filed: 0, cancelled, turns: Turns { held, in_use } } = waits
-        else {
+        let Waits { groups, woken: _, filed: 0, cancelled, turns } = waits else {
             return Err(Unfit("a relay's wait is half filed"));
         };
+        let Turns { held, next_ticket: _, in_use } = turns;
         Ok(saved::Relay {
             node: node.as_ref().map(|(_, place)| *place),
             joined: *joined,
@@ -30,7 +28,7 @@ impl Relay {
                 })
                 .collect(),
             turns: (held.iter())
-                .map(|(ticket, turn)| saved::Turn { ticket, queue: saver.key(&turn.queue) })
+                .map(|(&ticket, turn)| saved::Turn { ticket, queue: saver.key(&turn.queue) })
                 .collect(),
             turn_in_use: in_use.as_ref().map(|queue| saver.key(queue)),
         })
@@ -43,12 +41,12 @@ impl Relay {
         loader: &mut Loader,
     ) -> Result<Self, Unfit> {
         let saved::Relay { node, joined, has_store, groups, cancelled, turns, turn_in_use } = from;
-        let held = turns.into_iter().map(|saved::Turn { ticket, queue }| match ticket {
-            CLIENTS_MAX.. => Err(Unfit("a relay's turn has an impossible ticket")),
-            _ => Ok((ticket, Turn::new(loader.key(queue)?, &job.account)?)),
+        let held = turns.into_iter().map(|saved::Turn { ticket, queue }| {
+            Ok((ticket, Turn::new(loader.key(queue)?, &job.account)?))
         });
         let turns = Turns {
-            held: held.collect::<Result<_, _>>()?,
+            held: held.collect::<Result<_, Unfit>>()?,
+            next_ticket: 0,
             in_use: turn_in_use.map(|queue| loader.key(queue)).transpose()?,
         };
         let mut all = Waits { cancelled: loader.retry(cancelled)?, turns, ..Waits::default() };

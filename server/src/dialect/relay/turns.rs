@@ -4,22 +4,24 @@
 //! waiter if it goes before its pop. Only the relay sees it do so, and only the server is left
 //! if the relay dies, so both keep track.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_wire::relay::CLIENTS_MAX;
-use slab::Slab;
 
 use crate::dialect::Context;
 use crate::jobs::Refusal;
 use crate::store::{Account, Charge, Key, OverQuota, Resource};
 
-/// Its slot in a half-full table.
-const TURN_BYTES: usize = 2 * size_of::<Turn>();
+/// Its slot in a half-full node.
+const TURN_BYTES: usize = 2 * size_of::<(u32, Turn)>();
 
 #[derive(Default)]
 pub struct Turns {
-    /// By ticket.
-    pub(super) held: Slab<Turn>,
+    /// By ticket. A tree, so that it shrinks whichever of them stay.
+    pub(super) held: BTreeMap<u32, Turn>,
+    /// Where the search for a free ticket begins.
+    pub(super) next_ticket: u32,
     /// The queue of the turn that the next record uses. It lasts until that has been served.
     pub(super) in_use: Option<Key>,
 }
@@ -41,7 +43,11 @@ impl Turns {
         if self.held.len() >= CLIENTS_MAX {
             return Err(Refusal::Misuse("more turns are held than a relay has ranks"));
         }
-        Ok(self.held.insert(Turn::new(queue.clone(), &cx.job.account)?) as u32)
+        while self.held.contains_key(&self.next_ticket) {
+            self.next_ticket = self.next_ticket.wrapping_add(1);
+        }
+        self.held.insert(self.next_ticket, Turn::new(queue.clone(), &cx.job.account)?);
+        Ok(self.next_ticket)
     }
 
     pub fn begin_use(&mut self, ticket: u32) -> Result<(), Refusal> {
@@ -65,11 +71,11 @@ impl Turns {
 
     pub fn pass_all(&mut self, cx: &mut Context<'_>) {
         self.fail_use(cx);
-        self.held.drain().for_each(|turn| offer_again(&turn.queue, cx));
+        std::mem::take(&mut self.held).into_values().for_each(|turn| offer_again(&turn.queue, cx));
     }
 
     fn settle(&mut self, ticket: u32) -> Result<Key, Refusal> {
-        let turn = self.held.try_remove(ticket as usize);
+        let turn = self.held.remove(&ticket);
         turn.map(|turn| turn.queue).ok_or(Refusal::Misuse("a turn that it does not hold"))
     }
 }

@@ -18,6 +18,9 @@ use crate::dialect::pytorch::sole_key;
 use crate::jobs::Refusal;
 use crate::store::{Address, Arrival, Key, Store, Wait};
 
+/// A table this small is left as it is, so that a boot's rounds do not each allocate one.
+const SLOTS_KEPT: usize = 64;
+
 #[derive(Default)]
 pub struct Waits {
     /// By the relay's id, which is also the tag of their wake-ups.
@@ -99,6 +102,9 @@ impl Waits {
             if cx.budget.is_spent() {
                 return Ok(Progress::Paused);
             }
+        }
+        if self.woken.capacity() > SLOTS_KEPT && self.woken.is_empty() {
+            self.woken = VecDeque::new();
         }
         Ok(Progress::Done(()))
     }
@@ -209,7 +215,19 @@ impl Waits {
         group
     }
 
-    /// Also forgets the group if that was the last of it.
+    /// Forgets the group if it is empty. Nobody pays for empty slots.
+    fn shrink(&mut self, id: u32) {
+        let Some(Group { waits, .. }) = self.groups.get_mut(&id) else { return };
+        if waits.is_empty() {
+            self.groups.remove(&id);
+            if self.groups.capacity() > SLOTS_KEPT.max(4 * self.groups.len()) {
+                self.groups.shrink_to(2 * self.groups.len());
+            }
+        } else if waits.capacity() > 4 * waits.len() {
+            waits.shrink_to(2 * waits.len());
+        }
+    }
+
     fn release(
         &mut self,
         id: u32,
@@ -217,9 +235,7 @@ impl Waits {
         store: &Store,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
-        if self.groups.get(&id).is_some_and(|group| group.waits.is_empty()) {
-            self.groups.remove(&id);
-        }
+        self.shrink(id);
         self.cancelled.take_if(|_| clients > 0);
         // A queue that has emptied since owes nobody a turn.
         for (queue, consumers) in by_key.iter().filter(|(key, _)| store.queue_len(key) > 0) {
@@ -235,5 +251,34 @@ impl Waits {
             cx.outbox.put(&Frame::release(id, clients));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Account;
+
+    #[test]
+    fn tables_shrink_as_their_waits_go() {
+        let store = Store::new(Account::server(), 1);
+        let wait = || {
+            let address = Address { reactor: 0, connection: 0, tag: 0 };
+            match store.arrive(b"barrier", i64::MAX, address, Instant::now()).unwrap() {
+                Arrival::Parked(wait) => wait,
+                Arrival::Passed(_) => panic!("nobody passes"),
+            }
+        };
+        let mut waits = Waits::default();
+        for id in (0..1000).chain([0; 1000]) {
+            waits.groups.entry(id).or_default().waits.push_back(wait());
+        }
+        for id in (1..1000).chain([0; 1000]) {
+            waits.groups.get_mut(&id).unwrap().waits.pop_back();
+            waits.shrink(id);
+        }
+        assert_eq!(waits.groups.len(), 1);
+        assert!(waits.groups.capacity() <= SLOTS_KEPT);
+        assert!(waits.groups[&0].waits.capacity() <= 4);
     }
 }
