@@ -2,7 +2,7 @@
 //!
 //! A rank is told how to reach the next as soon as both have checked in. A communicator is
 //! forgotten once it is complete, because some libraries always use the same magic. One that fails
-//! leaves only a record, for the ranks that are still to come.
+//! under a minted id leaves a record, for the ranks that are still to come.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -57,7 +57,7 @@ pub(super) struct Member {
 
 impl Job {
     /// Passes `dial` each message that `check_in` makes due. One that does not fit fails its
-    /// communicator, and everyone there who is still waiting for the root is told, as are latecomers.
+    /// communicator, and everyone there who is still waiting for the root is told.
     pub fn check_in(
         &self,
         check_in: &CheckIn<'_>,
@@ -94,20 +94,17 @@ impl Communicators {
         let magic = check_in.magic;
         self.last_check_in = Some(now);
         let failure = || bootstrap::failure(magic, check_in.contact.len());
-        if let Some(cause) = self.failures.catch_latecomer(check_in, now) {
+        if let Some(cause) = self.failures.cause(magic) {
             dial(check_in.dial_back, failure());
             return Err(Refusal::CheckIn(format!(
-                "rank {} came after this: {cause}",
+                "rank {} came with an id that has failed; mint a new one: {cause}",
                 check_in.rank
             )));
         }
         self.admit(check_in, account, now, &mut dial).inspect_err(|refusal| {
             dial(check_in.dial_back, failure());
-            let failed = self.remove(magic);
-            let (ranks, members) =
-                failed.as_ref().map_or((check_in.ranks, 0), |it| (it.ranks, it.members.len()));
-            self.failures.record(check_in, ranks, members, refusal.to_string(), now);
-            failed.into_iter().for_each(|failed| failed.fail(magic, &mut dial));
+            self.failures.record(magic, refusal.to_string(), now);
+            self.remove(magic).into_iter().for_each(|failed| failed.fail(magic, &mut dial));
         })
     }
 

@@ -134,9 +134,6 @@ pub struct Communicator {
 #[derive(Serialize, Deserialize)]
 pub struct FailedCommunicator {
     pub magic: u64,
-    /// The sizes that its ranks gave.
-    pub counts: [i32; 2],
-    pub ranks_to_come: usize,
     pub cause: String,
     pub at: Moment,
 }

@@ -235,28 +235,14 @@ fn is_failed(world: &mut World, check_in: CheckIn<'_>) -> bool {
 }
 
 #[test]
-fn the_rest_of_a_failed_launch_is_told_why_and_the_next_launch_is_served() {
-    for (early, late) in [([0, 0], [2, 3]), ([0, 0], [0, 0]), ([1, 4], [3, 0])] {
+fn a_failure_under_a_constant_magic_does_not_fail_a_prompt_relaunch() {
+    // In the first, the other ranks were stopped before they came.
+    for (failed, ranks) in [([rank(0, 4), rank(0, 4)], 4), ([rank(0, 2), rank(1, 3)], 2)] {
         let mut world = world();
-        assert_eq!(early.map(|it| is_failed(&mut world, rank(it, 4))), [false, true]);
-        let cause = world.job.incidents().refusals().incidents[0].detail.clone();
-        world.advance(RELAUNCH_AFTER / 2);
-        for late in late {
-            let client = call(&mut world, rank(late, 4));
-            assert_eq!(dials(&world, client), [failure(late, "1d000000")]);
-            assert!(world[client].refusal.as_ref().unwrap().to_string().ends_with(&cause));
-        }
+        assert_eq!(failed.map(|it| is_failed(&mut world, it)), [false, true]);
+        assert!(!(0..ranks).any(|it| is_failed(&mut world, rank(it, ranks))));
         assert_eq!(held(&world), [0, 0]);
-        assert_eq!([0, 1, 2, 3].map(|it| is_failed(&mut world, rank(it, 4))), [false; 4]);
     }
-}
-
-#[test]
-fn a_constant_magic_is_soon_free_of_ranks_that_never_came() {
-    let mut world = world();
-    assert_eq!([0, 0].map(|it| is_failed(&mut world, rank(it, 4))), [false, true]);
-    world.advance(RELAUNCH_AFTER);
-    assert_eq!([3, 2, 1, 0].map(|it| is_failed(&mut world, rank(it, 4))), [false; 4]);
 }
 
 #[test]
@@ -267,8 +253,11 @@ fn a_minted_id_that_has_failed_fails_every_rank_until_it_is_abandoned() {
     world.advance(ABANDONED_AFTER - MINUTE);
     world.job.drop_abandoned_communicators(world.now);
     assert_eq!([2, 9].map(|ranks| is_failed(&mut world, minted(1, ranks))), [true; 2]);
+    let late = call(&mut world, minted(1, 2));
+    assert!(world[late].refusal.as_ref().unwrap().to_string().ends_with("rank 0 checked in twice"));
     assert!(world.job.idle_since().is_some(), "a failure keeps no job alive");
     world.advance(MINUTE);
+    world.job.drop_abandoned_communicators(world.now);
     assert!(!is_failed(&mut world, minted(1, 2)));
 }
 

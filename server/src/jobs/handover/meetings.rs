@@ -88,16 +88,18 @@ impl Communicators {
 
 impl Failures {
     pub(super) fn save(&self, clock: Clock) -> Vec<saved::FailedCommunicator> {
-        let save = |&Failure { magic, counts, ranks_to_come, ref cause, at }| {
+        let save = |&Failure { magic, ref cause, at }| {
             let (magic, cause, at) = (magic.0, cause.clone(), clock.save(at));
-            saved::FailedCommunicator { magic, counts, ranks_to_come, cause, at }
+            saved::FailedCommunicator { magic, cause, at }
         };
         self.0.iter().map(save).collect()
     }
 
     pub(super) fn restore(from: Vec<saved::FailedCommunicator>, clock: Clock) -> Self {
-        let restore = |saved::FailedCommunicator { magic, counts, ranks_to_come, cause, at }| {
-            Failure { magic: Magic(magic), counts, ranks_to_come, cause, at: clock.load(at) }
+        let restore = |saved::FailedCommunicator { magic, cause, at }| Failure {
+            magic: Magic(magic),
+            cause,
+            at: clock.load(at),
         };
         Self(from.into_iter().map(restore).collect())
     }
