@@ -4,7 +4,8 @@
 //! between that process and us may be waiting for just our exit, and pass it up. So under either,
 //! an upgrade goes ahead only on evidence that somewhere the line of exits stops.
 
-use std::path::Path;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::{env, fs, process};
 
 use super::VARIABLE;
@@ -28,7 +29,13 @@ pub fn objection(asker: impl Fn() -> Option<Process>) -> Option<String> {
     if env::var_os(VARIABLE).is_some() {
         return None;
     }
-    let line = Process::this().map(Process::lineage).unwrap_or_default();
+    let mut line = Process::this().map(Process::lineage).unwrap_or_default();
+    // A container that has kept an outer /proc sees ancestors that cannot keep it alive.
+    let sees_outside = line.first().is_some_and(|this| this.pid != process::id());
+    if sees_outside {
+        let inside = line.iter().take_while(|it| pid_namespace(it.pid) == pid_namespace("self"));
+        line.truncate(inside.count());
+    }
     let asker = || asker().map(Process::lineage).unwrap_or_default();
     let is_safe_below = |last: usize| exit_stops_within(&line[..=last], asker);
 
@@ -44,7 +51,8 @@ pub fn objection(asker: impl Fn() -> Option<Process>) -> Option<String> {
     };
     // As by `docker exec`. A pod's container that shares its PID namespace has a cgroup of its own.
     let has_entered = first.pid != 1 && first.parent == 0 && is_with_pid_1;
-    if !is_in_a_container(is_with_pid_1) || has_entered || is_safe_below(line.len() - 1) {
+    let is_on_a_host = !sees_outside && !is_in_a_container(is_with_pid_1);
+    if is_on_a_host || has_entered || is_safe_below(line.len() - 1) {
         return None;
     }
     Some(format!(
@@ -58,11 +66,14 @@ fn is_in_a_container(is_with_pid_1: bool) -> bool {
     let exists = |path: &str| Path::new(path).exists();
     // A unit's sandbox may hide PID 1.
     let is_systemd = fs::read("/proc/1/comm").ok().is_none_or(|name| name == b"systemd\n");
-    let has_hosts_pids =
-        fs::read_link("/proc/self/ns/pid").is_ok_and(|it| it == Path::new(HOSTS_NAMESPACE));
+    let has_hosts_pids = pid_namespace("self").is_some_and(|it| it == Path::new(HOSTS_NAMESPACE));
     // A machine that was booted from a container's image has the marks too.
     let is_marked = !is_with_pid_1 && CONTAINER_MARKS.into_iter().any(exists);
     !(is_systemd && exists("/run/systemd/system")) && (!has_hosts_pids || is_marked)
+}
+
+fn pid_namespace(process: impl Display) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{process}/ns/pid")).ok()
 }
 
 /// The last hierarchy listed is the one by which a service manager tells its charges apart.

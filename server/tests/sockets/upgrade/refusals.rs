@@ -101,6 +101,12 @@ fn start_in_a_container(script: &str) -> Musterd {
     start_under(&[&CONTAINER[..], &["bash", "-c", script]].concat())
 }
 
+/// Then the server can see ancestors outside its container, such as the test that asks.
+fn start_with_the_hosts_proc(script: &str) -> Musterd {
+    let container = CONTAINER.into_iter().filter(|&it| it != "--mount-proc");
+    start_under(&Vec::from_iter(container.chain(["bash", "-c", script])))
+}
+
 fn ask_for_an_upgrade(server: &mut Musterd) -> (u16, Value) {
     server.admin().api(None).call("POST", "/v1/upgrade", json!({"force": true}))
 }
@@ -112,6 +118,7 @@ fn it_is_refused_where_the_new_process_would_be_ended_with_the_old() {
         (start_in_a_container("$0; exit"), "ends with bash (pid 1)"),
         (start_in_a_container("(sleep 600 & nohup $0 & wait $!); exit"), "ends with bash"),
         (start_in_a_container("setsid --wait $0; exit"), "ends with bash"),
+        (start_with_the_hosts_proc("$0; exit"), "ends with bash"),
         (start_under(&["bash", "-c", "SYSTEMD_EXEC_PID=$$ exec $0"]), "needs Type=notify"),
         (start_in_a_container("export SYSTEMD_EXEC_PID=1; $0; exit"), "needs Type=notify"),
     ] {
