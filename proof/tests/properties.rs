@@ -6,6 +6,9 @@ use fastrand::Rng;
 use muster_proof::properties::{PROPERTIES, named, same_however_split};
 
 const SEEDS: u64 = 300;
+/// So many examples are left as they are. Only they must be understood, since how many mutations
+/// are depends on luck and on an example's length.
+const INTACT: u64 = 100;
 
 fn mutate(input: &mut Vec<u8>, rng: &mut Rng) {
     let at = rng.usize(..input.len());
@@ -25,13 +28,16 @@ fn every_property_holds() {
         for seed in 0..SEEDS {
             let rng = &mut Rng::with_seed(seed);
             let mut input = property.example(rng);
-            (0..rng.u8(..3)).for_each(|_| mutate(&mut input, rng));
+            let is_mutated = seed >= INTACT;
+            if is_mutated {
+                (0..rng.u8(1..3)).for_each(|_| mutate(&mut input, rng));
+            }
             let Ok(is_understood) = catch_unwind(|| property.check(&input)) else {
                 panic!("{name} fails with seed {seed}, on b\"{}\"", input.escape_ascii());
             };
-            understood += u64::from(is_understood);
+            understood += u64::from(is_understood && !is_mutated);
         }
-        assert!(understood > SEEDS / 5, "{name} understood only {understood} inputs");
+        assert!(understood >= INTACT / 5, "{name} understood {understood} of {INTACT} examples");
     }
 }
 

@@ -147,8 +147,15 @@ pub fn bootstrap(_: u8, rng: &mut Rng) -> Vec<u8> {
 pub fn relay_records(_: u8, rng: &mut Rng) -> Vec<u8> {
     let mut out = Node::hello();
     Control::Join { rank: Some(0) }.encode(&mut out);
+    if rng.bool() {
+        // Earns the link a turn or two.
+        Record::encode_park(3, 2, &mut out);
+        out.extend(
+            Encoder::default().wait(&["q"]).queue_push("q", "1").queue_push("q", "2").take(),
+        );
+    }
     for request in several(rng, pytorch_request) {
-        let (id, rank) = (rng.u32(..3), rng.u32(..3));
+        let (id, rank, ticket) = (rng.u32(..3), rng.u32(..3), rng.u32(..2));
         match Opcode::from_byte(request[0]) {
             Some(Opcode::Wait) => Record::encode_park(id, rng.u32(1..4), &mut out),
             Some(Opcode::Barrier) => Record::encode_park(id, 1, &mut out),
@@ -160,6 +167,8 @@ pub fn relay_records(_: u8, rng: &mut Rng) -> Vec<u8> {
             Control::End,
             Control::Cancel { id },
             Control::Abandon { id },
+            Control::Use { ticket },
+            Control::Pass { ticket },
             Control::Expect { rank },
             Control::Join { rank: None },
             Control::Leave { rank: Some(rank) },
@@ -175,6 +184,7 @@ pub fn relay_frames(_: u8, rng: &mut Rng) -> Vec<u8> {
         Frame::Reply,
         Frame::Refused { cause: b"why" },
         Frame::Release { id: 1, clients: 2 },
+        Frame::Turn { id: 1, ticket: 3 },
         Frame::Ack,
         Frame::Goodbye { cause: b"" },
     ];

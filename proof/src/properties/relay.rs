@@ -85,6 +85,8 @@ fn busy_relay(variant: u8) -> Linked {
         let id = linked.node.connect(rank);
         let requests = match rank {
             ..3 => Encoder::default().validate().wait(&["a"]).take(),
+            // Its item makes the server grant a turn.
+            3 if rng.bool() => Encoder::default().validate().queue_push("a", "item").take(),
             _ => examples::pytorch_session(rng),
         };
         linked.node.hear_rank(id, &requests);
