@@ -10,6 +10,8 @@ use musterd::store::{Account, Address, Filing, Scope, Store, Wakes};
 
 const RUNS: usize = 9;
 const OPERATIONS: usize = 1 << 19;
+/// A store for this many has 65,536 shards, so few keys share a lock with the other thread's.
+const MANY_REACTORS: usize = 1 << 14;
 
 struct Case {
     name: &'static str,
@@ -61,8 +63,8 @@ const CASES: [Case; 5] = [
     Case { name: "ADD, one hot counter", keys_per_thread: 1, contended: true, operation: add },
 ];
 
-fn new_store() -> Arc<Store> {
-    Arc::new(Store::new(Account::server().child(Scope::Tenant).child(Scope::Job), 2))
+fn new_store(reactors: usize) -> Arc<Store> {
+    Arc::new(Store::new(Account::server().child(Scope::Tenant).child(Scope::Job), reactors))
 }
 
 /// Operations a second, with a thread for each of `stores`.
@@ -97,28 +99,36 @@ fn median(mut samples: Vec<f64>) -> f64 {
 
 fn main() {
     println!(
-        "{:40} {:>14} {:>14} {:>7} {:>22}",
-        "", "1 thread, M/s", "2 threads, M/s", "ratio", "ratio, sharing nothing"
+        "{:40} {:>14} {:>14} {:>7} {:>22} {:>22}",
+        "",
+        "1 thread, M/s",
+        "2 threads, M/s",
+        "ratio",
+        "ratio, sharing nothing",
+        "ratio, 65,536 shards"
     );
     for case in &CASES {
         let run = |_| {
-            let shared = new_store();
-            // The last is the most that two threads can gain on this host.
+            let (shared, finely_sharded) = (new_store(2), new_store(MANY_REACTORS));
             [
-                rate(case, &[new_store()]),
+                rate(case, &[new_store(2)]),
                 rate(case, &[shared.clone(), shared]),
-                rate(case, &[new_store(), new_store()]),
+                // The most that two threads can gain on this host.
+                rate(case, &[new_store(2), new_store(2)]),
+                rate(case, &[new_store(MANY_REACTORS)]),
+                rate(case, &[finely_sharded.clone(), finely_sharded]),
             ]
         };
         let runs: Vec<_> = (0..RUNS).map(run).collect();
-        let figure = |pick: fn(&[f64; 3]) -> f64| median(runs.iter().map(pick).collect());
+        let figure = |pick: fn(&[f64; 5]) -> f64| median(runs.iter().map(pick).collect());
         println!(
-            "{:40} {:14.1} {:14.1} {:7.2} {:22.2}",
+            "{:40} {:14.1} {:14.1} {:7.2} {:22.2} {:22.2}",
             case.name,
             figure(|it| it[0] / 1e6),
             figure(|it| it[1] / 1e6),
             figure(|it| it[1] / it[0]),
-            figure(|it| it[2] / it[0])
+            figure(|it| it[2] / it[0]),
+            figure(|it| it[4] / it[3])
         );
     }
 }
