@@ -45,6 +45,8 @@ mod bench {
 
     #[path = "host/cpus.rs"]
     pub mod cpus;
+    #[path = "host/texts.rs"]
+    pub mod host_texts;
     #[path = "server/spec.rs"]
     pub mod spec;
 }

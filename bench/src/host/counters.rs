@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use super::texts::{nanos_waiting_for_a_core, tcp_counter};
+
 /// Totals for the network namespace, other programs' included.
 #[derive(Clone, Copy)]
 pub struct TcpCounters {
@@ -16,13 +18,9 @@ pub struct TcpCounters {
 impl TcpCounters {
     pub fn read() -> Option<Self> {
         let text = fs::read_to_string("/proc/net/netstat").ok()?;
-        let (names, rest) = text.split_once("\nTcpExt:")?;
-        let names = names.rsplit_once("TcpExt:")?.1.split_whitespace();
-        let column = |name| names.clone().position(|it| it == name);
-        let count = |name| rest.split_whitespace().nth(column(name)?)?.parse().ok();
         Some(Self {
-            listen_overflows: count("ListenOverflows")?,
-            syn_retransmits: count("TCPSynRetrans")?,
+            listen_overflows: tcp_counter(&text, "ListenOverflows")?,
+            syn_retransmits: tcp_counter(&text, "TCPSynRetrans")?,
         })
     }
 
@@ -53,5 +51,5 @@ impl ThreadTime {
 /// the kernel does not say.
 pub fn core_wait(thread: &Path) -> Duration {
     let text = fs::read_to_string(thread.join("schedstat")).unwrap_or_default();
-    Duration::from_nanos(text.split(' ').nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
+    Duration::from_nanos(nanos_waiting_for_a_core(&text).unwrap_or(0))
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::sysctl;
+use super::{sysctl, texts};
 
 /// Descriptors that a process needs besides its connections. The server asks for as many.
 const DESCRIPTORS_RESERVED: u64 = 256;
@@ -116,10 +116,7 @@ impl Limits {
 }
 
 fn ephemeral_port_count() -> Option<u64> {
-    let range: String = sysctl("net.ipv4.ip_local_port_range")?;
-    let mut ends = range.split_whitespace().map(|port| port.parse::<u64>().ok());
-    let (low, high) = (ends.next()??, ends.next()??);
-    (high + 1).checked_sub(low)
+    texts::port_count(&sysctl::<String>("net.ipv4.ip_local_port_range")?)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ mod counters;
 mod cpus;
 mod isolation;
 mod limits;
+mod texts;
 
 use std::str::FromStr;
 
@@ -11,6 +12,7 @@ pub use counters::{TcpCounters, ThreadTime, core_wait};
 pub use cpus::Cpus;
 pub use isolation::isolate;
 pub use limits::Limits;
+pub use texts::{labelled, memory_bytes, thread_state};
 
 fn sysctl_path(name: &str) -> String {
     format!("/proc/sys/{}", name.replace('.', "/"))
@@ -19,10 +21,4 @@ fn sysctl_path(name: &str) -> String {
 /// `None` where a sandbox hides it.
 pub fn sysctl<T: FromStr>(name: &str) -> Option<T> {
     std::fs::read_to_string(sysctl_path(name)).ok()?.trim().parse().ok()
-}
-
-/// The value in a file of /proc whose lines read `name: value`.
-pub fn labelled<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    Some(fields.find(|(label, _)| label.trim() == name)?.1.trim())
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 
 use super::log::{self, Announcement};
 use crate::generator::TimedOut;
-use crate::host::{Cpus, core_wait, labelled};
+use crate::host::{Cpus, core_wait, memory_bytes, thread_state};
 use crate::sys;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -95,7 +95,7 @@ impl Process {
         for thread in fs::read_dir(self.path("task"))? {
             // A thread may end while we look.
             let stat = fs::read_to_string(thread?.path().join("stat")).unwrap_or_default();
-            match stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()) {
+            match thread_state(&stat) {
                 Some('R' | 'D') => return Ok(false),
                 Some('Z') => bail!("the server has died"),
                 _ => {}
@@ -118,9 +118,7 @@ impl Process {
 
     fn memory_bytes(&self, name: &str) -> Result<u64> {
         let status = fs::read_to_string(self.path("status"))?;
-        let kib =
-            labelled(&status, name).and_then(|it| it.strip_suffix(" kB")?.parse::<u64>().ok());
-        Ok(kib.context("cannot read the server's memory")? << 10)
+        memory_bytes(&status, name).context("cannot read the server's memory")
     }
 
     fn path(&self, file: &str) -> String {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io::{Read, Write};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -15,9 +15,11 @@ use musterd::testing::parsers::{
 };
 
 use super::parts;
+use crate::bench::host_texts;
 use crate::relay_driver::{owner, rank};
 
 const LAUNCHED_RANK: u32 = 77;
+const RELAY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0x9C40);
 
 fn stat_of(name: &str) -> String {
     format!("9 ({name}) S{}", String::from_iter((4..=52).map(|number| format!(" {number}"))))
@@ -103,6 +105,37 @@ pub fn rank_process(_: u8, bytes: &[u8]) -> bool {
     found.is_some()
 }
 
+/// The bytes are both sock_diag's reply and a line of `net/tcp`. An owner is one that they name,
+/// and never the root with no inode that stands for a closed socket.
+pub fn socket_owners(_: u8, bytes: &[u8]) -> bool {
+    let text = &*String::from_utf8_lossy(bytes);
+    let listed = owner::read_entry(text, RELAY).map(|(_, owner)| owner).inspect(|owner| {
+        let fields = Vec::from_iter(text.split_whitespace());
+        assert!(fields[7].ends_with(&owner.uid.to_string()));
+        assert_eq!(owner::read_entry(text, SocketAddrV4::new(*RELAY.ip(), 1)), None);
+    });
+    let asked = owner::read_reply(bytes).inspect(|owner| {
+        let pair = [owner.uid, owner.inode as u32].map(u32::to_ne_bytes);
+        assert!(bytes.windows(8).any(|it| it == pair.as_flattened()));
+    });
+    assert!(listed.iter().chain(&asked).all(|owner| (owner.uid, owner.inode) != (0, 0)));
+    listed.or(asked).is_some()
+}
+
+/// What `bench` finds is in the text, and its count of overflows is the server's.
+pub fn bench_proc_files(_: u8, bytes: &[u8]) -> bool {
+    let text = &*String::from_utf8_lossy(bytes);
+    assert_eq!(host_texts::thread_state(&stat_of(text)), Some('S'));
+    let overflows = host_texts::tcp_counter(text, "ListenOverflows");
+    assert!(parse_netstat(text).is_none_or(|it| overflows == Some(it.overflows)));
+
+    let kib = host_texts::memory_bytes(text, "VmRSS").map(|bytes| bytes / 1024);
+    let numbers = [overflows, kib, host_texts::nanos_waiting_for_a_core(text)];
+    assert!(numbers.iter().flatten().all(|number| text.contains(&number.to_string())));
+    let ports = host_texts::port_count(text).inspect(|count| assert!((1..=65536).contains(count)));
+    numbers.iter().any(Option::is_some) || ports.is_some()
+}
+
 pub mod examples {
     use fastrand::Rng;
 
@@ -119,6 +152,25 @@ pub mod examples {
             "32768\t60999",
         ];
         one_of(rng, &files).into()
+    }
+
+    pub fn socket_owners(_: u8, rng: &mut Rng) -> Vec<u8> {
+        let uid = rng.u32(..2000);
+        if rng.bool() {
+            let host = u32::from_ne_bytes(super::RELAY.ip().octets());
+            return format!("0: {host:08X}:7345 {host:08X}:9C40 01 0:0 00:0 0 {uid} 0 4471").into();
+        }
+        let (sock_diag_by_family, established) = (20_u16.to_ne_bytes(), [2, 1]);
+        let head = [&[0; 4][..], &sock_diag_by_family, &[0; 10], &established, &[0; 62]].concat();
+        [head, uid.to_ne_bytes().into(), 4471_u32.to_ne_bytes().into()].concat()
+    }
+
+    pub fn bench_proc_files(variant: u8, rng: &mut Rng) -> Vec<u8> {
+        match rng.u8(..3) {
+            0 => proc_files(variant, rng),
+            1 => "Name:\tmusterd\nVmRSS:\t 18014398509481983 kB\n".into(),
+            _ => "1200 3400 56\n".into(),
+        }
     }
 
     pub fn cgroup_files(_: u8, rng: &mut Rng) -> Vec<u8> {

@@ -55,7 +55,11 @@ pub fn ask(peer: SocketAddrV4, relay: SocketAddrV4) -> Option<Owner> {
     net::send(&socket, &request, SendFlags::DONTWAIT).ok()?;
     let mut reply = [0; 512];
     let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
-    let number = |at: usize| reply[..length].get(at..)?.first_chunk().copied();
+    read_reply(&reply[..length])
+}
+
+pub fn read_reply(reply: &[u8]) -> Option<Owner> {
+    let number = |at: usize| reply.get(at..)?.first_chunk().copied();
     let (uid, inode) = (u32::from_ne_bytes(number(UID_AT)?), u32::from_ne_bytes(number(INODE_AT)?));
     // With no such connection, the kernel answers for a listener on the peer's port.
     let is_found =
@@ -67,13 +71,15 @@ pub fn ask(peer: SocketAddrV4, relay: SocketAddrV4) -> Option<Owner> {
 pub fn list(relay: SocketAddrV4) -> HashMap<SocketAddrV4, Owner> {
     let files = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(File::open);
     let lines = files.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-    let entries = lines.filter_map(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let [_, local, remote, _, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
-        address(remote).filter(|&remote| remote == relay)?;
-        Some((address(local)?, Owner::new(uid.parse().ok()?, inode.parse().ok()?)?))
-    });
-    entries.collect()
+    lines.filter_map(|line| read_entry(&line, relay)).collect()
+}
+
+/// The socket on one line of that list, if it is connected to `relay`.
+pub fn read_entry(line: &str, relay: SocketAddrV4) -> Option<(SocketAddrV4, Owner)> {
+    let fields: Vec<_> = line.split_whitespace().collect();
+    let [_, local, remote, _, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+    address(remote).filter(|&remote| remote == relay)?;
+    Some((address(local)?, Owner::new(uid.parse().ok()?, inode.parse().ok()?)?))
 }
 
 /// Each 32 bits of the address are printed as a number in this host's byte order.
