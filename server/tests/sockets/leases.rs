@@ -154,11 +154,14 @@ fn a_thousand_jobs_live_at_once_and_leave_no_trace() {
     };
 
     let after: Vec<_> = (0..10).map(wave).collect();
-    let ((warm_bytes, warm_descriptors), (bytes, descriptors)) = (after[1], after[9]);
     // The scrape's own connection, and the one before it, may or may not be counted.
-    assert!(descriptors <= warm_descriptors + 2, "{after:?}");
-    // A job takes 8 KiB, and leaking a twentieth of that would show.
-    assert!(bytes < warm_bytes + (3 << 20), "{after:?}");
+    assert!(after[9].1 <= after[1].1 + 2, "{after:?}");
+    // The heap's high-water mark rises by a few MiB, in steps and mostly at first. A leak grows with
+    // every wave. A job takes 8 KiB, and leaking a twentieth of that would show.
+    let mut growth =
+        Vec::from_iter(after[2..].windows(2).map(|it| it[1].0.saturating_sub(it[0].0)));
+    growth.sort_unstable();
+    assert!(growth[growth.len() / 2] < LIVE as u64 * (8 << 10) / 20, "{after:?}");
 }
 
 #[test]
