@@ -41,7 +41,9 @@ ENVIRONMENTS = {
     "torch-2.1": conda_pytorch("2.1.2"),
     "torch-2.3": conda_pytorch("2.3.0"),
     # pytest itself runs here, so tests import the current PyTorch directly.
-    "torch-2.16": Environment(pypi=("torch==2.16.0", "numpy", "pytest<10", "pytest-timeout<3")),
+    "torch-2.16": Environment(
+        pypi=("torch==2.16.0", "numpy", "pytest<10", "pytest-timeout<3", "pytest-xdist<4")
+    ),
     "paddle-2.6": Environment(pypi=("paddlepaddle==2.6.2", "numpy<2", "setuptools<80")),
     "paddle-3.3": Environment(pypi=("paddlepaddle==3.3.1", "setuptools<80")),
     "xgboost-2.1": Environment(pypi=("xgboost-cpu==2.1.4",)),
