@@ -6,6 +6,7 @@ mod arguments;
 mod bootstrap_id;
 mod drain;
 mod failure;
+mod for_load;
 mod relay;
 mod reports;
 mod run;
@@ -20,9 +21,10 @@ use clap::{CommandFactory, Parser};
 
 pub use api::Address;
 use api::Api;
+pub use arguments::ServerFlags;
 use arguments::{Arguments, Command};
-use failure::Failure;
-pub use relay::link_as_a_node;
+pub use failure::{Failure, Kind};
+pub use for_load::{JobApi, link_as_a_node};
 use reports::print;
 use variables::Variables;
 

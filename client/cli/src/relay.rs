@@ -126,17 +126,6 @@ pub fn serve(
     Ok(ExitCode::SUCCESS)
 }
 
-/// What a node's relay does to join the job `name`, with no launcher and no ranks. It is for
-/// measuring a launch of more nodes than one host has processes for.
-pub fn link_as_a_node(name: &str) -> Result<Link, String> {
-    let variables = Variables::of_this_process();
-    let wanted = WantedJob { name: name.into(), ..WantedJob::default() };
-    let linked = Api::new(&Default::default(), &variables).and_then(|api| {
-        api::retry(api.patience(PATIENCE_OF_A_LAUNCH), drop, || dial(&api, &wanted, &variables))
-    });
-    linked.map(|(link, _)| link).map_err(|failure| failure.message)
-}
-
 /// No copy may stay open, or the next launch could not have a relay of its own.
 fn take_listener() -> io::Result<UnixListener> {
     let listener = io::stdin().as_fd().try_clone_to_owned()?;
@@ -145,7 +134,11 @@ fn take_listener() -> io::Result<UnixListener> {
 }
 
 /// Asks for the job afresh each time, since it may have ended before the link was made.
-fn dial(api: &Api, wanted: &WantedJob, variables: &Variables) -> Result<(Link, Attempt), Failure> {
+pub fn dial(
+    api: &Api,
+    wanted: &WantedJob,
+    variables: &Variables,
+) -> Result<(Link, Attempt), Failure> {
     let full_name = wanted.full_name();
     let target = match &wanted.attempt {
         Some(id) => Target::Id(&wanted.name, id),

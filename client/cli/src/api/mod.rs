@@ -25,6 +25,7 @@ pub use address::Address;
 pub use credentials::authorities;
 pub use muster_api::{Diagnosis, Drain, Job, JobRequest, LaunchRequest, Upgraded, bracketed};
 pub use retry::{SILENT_FOR, retry};
+pub use settings::Settings;
 
 use crate::arguments::{self, ServerFlags};
 use crate::failure::{Failure, Kind};
@@ -33,7 +34,6 @@ use crate::variables::Variables;
 use credentials::Token;
 use failover::Failover;
 use http::{Http, Tokens};
-use settings::Settings;
 
 /// Outlasts a restart of the server, or the arrival of every other launcher.
 pub const PATIENCE_OF_A_LAUNCH: Duration = Duration::from_secs(60);
@@ -77,7 +77,14 @@ pub struct Answer<T> {
 
 impl Api {
     pub fn new(flags: &ServerFlags, variables: &Variables) -> Result<Self, Failure> {
-        let settings = Settings::load(variables)?;
+        Self::with_settings(flags, variables, Settings::load(variables)?)
+    }
+
+    pub fn with_settings(
+        flags: &ServerFlags,
+        variables: &Variables,
+        settings: Settings,
+    ) -> Result<Self, Failure> {
         let server = flags.server.clone().or(variables.text("MUSTER_SERVER")).or(settings.server);
         let ca = flags.ca.clone().or(variables.get("MUSTER_CA").map(Into::into)).or(settings.ca);
         let address = Address::parse(server.as_deref().unwrap_or("127.0.0.1"), ca.is_some())?;

@@ -29,6 +29,11 @@ const MESSAGES_MAX: usize = 32;
 const CLAIM_PAUSE_FIRST: Duration = Duration::from_millis(1);
 const CLAIM_PAUSE_MAX: Duration = Duration::from_millis(250);
 
+/// After a claim that is left pending, as `asks` were before it.
+pub fn claim_pause(asks: u32) -> Duration {
+    CLAIM_PAUSE_MAX.min(CLAIM_PAUSE_FIRST * (1 << asks.min(16)))
+}
+
 pub struct Launchers {
     /// Closed once our launchers have been and gone, since the next is a relaunch.
     listener: Option<UnixListener>,
@@ -260,8 +265,8 @@ impl Launchers {
         launcher.stage = Stage::Claiming { asks: 0, at: Some(now + CLAIM_PAUSE_MAX) };
         match verdict {
             Verdict::Pending => {
-                let pause = CLAIM_PAUSE_MAX.min(CLAIM_PAUSE_FIRST * (1 << asks.min(16)));
-                launcher.stage = Stage::Claiming { asks: asks + 1, at: Some(now + pause) };
+                let at = Some(now + claim_pause(asks));
+                launcher.stage = Stage::Claiming { asks: asks + 1, at };
             }
             Verdict::Taken { has_succeeded } => {
                 say(&launcher.socket, &Answer::Taken { has_succeeded })

@@ -61,7 +61,7 @@ pub struct Link {
     /// One batch.
     output: Vec<u8>,
     sent: usize,
-    pub(super) is_readable: bool,
+    pub is_readable: bool,
     /// Bytes have gone or come since this was last cleared.
     pub(super) has_moved: bool,
 }
@@ -102,7 +102,7 @@ impl Link {
     }
 
     /// Call before anything is sent or received.
-    pub(super) fn resume(&mut self, relay: &mut Relay, clients: &mut impl Clients) {
+    pub fn resume(&mut self, relay: &mut Relay, clients: &mut impl Clients) {
         relay.resume(&mut self.output, clients);
     }
 
@@ -115,15 +115,7 @@ impl Link {
         Ok(self.stream.socket.local_addr()?.ip().to_canonical())
     }
 
-    pub(super) fn descriptor(&self) -> RawFd {
-        self.stream.socket.as_raw_fd()
-    }
-
-    pub(super) fn receive(
-        &mut self,
-        relay: &mut Relay,
-        clients: &mut impl Clients,
-    ) -> io::Result<()> {
+    pub fn receive(&mut self, relay: &mut Relay, clients: &mut impl Clients) -> io::Result<()> {
         let mut received = 0;
         while self.is_readable && received < BYTES_IN_TURN_MAX {
             let bytes = match self.stream.receive(&mut self.scratch) {
@@ -143,7 +135,7 @@ impl Link {
     }
 
     /// Returns whether the core gave a new batch.
-    pub(super) fn send(&mut self, relay: &mut Relay) -> io::Result<bool> {
+    pub fn send(&mut self, relay: &mut Relay) -> io::Result<bool> {
         let is_new = self.output.is_empty() && relay.poll_batch(&mut self.output);
         match self.flush() {
             Err(error) if !would_block(&error) => Err(error),
@@ -160,6 +152,12 @@ impl Link {
         self.output.clear();
         self.output.shrink_to(SPARE_BYTES_MAX);
         self.stream.flush()
+    }
+}
+
+impl AsRawFd for Link {
+    fn as_raw_fd(&self) -> RawFd {
+        self.stream.socket.as_raw_fd()
     }
 }
 

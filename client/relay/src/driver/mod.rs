@@ -28,12 +28,13 @@ mod uplink;
 
 pub use control::{Departure, JoinRequest, MasterRole};
 pub use join::{Delay, JoinError, Joined, Linked};
+pub use launchers::claim_pause;
 pub use link::{DialError, Link};
 pub use pending::PendingLaunchers;
 pub use public::ask_which_job;
-pub use serve::{Attempt, serve};
+pub use serve::{Attempt, open_relay, serve};
 pub use tls::Trust;
-pub use uplink::Redial;
+pub use uplink::{Redial, redial_pauses};
 
 use mio::Token;
 

@@ -55,6 +55,17 @@ pub fn serve(pending: PendingLaunchers, link: Link, attempt: Attempt) -> io::Res
     outcome
 }
 
+/// A core whose first batch opens a session on `link`, and names the node's user and addresses.
+pub fn open_relay(link: &Link, user: String) -> io::Result<Relay> {
+    let mut relay = Relay::new(link.welcome);
+    relay.open_session(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+    relay.report(&Report::User(user));
+    for hosts in own_addresses().chunks(HOSTS_IN_REPORT_MAX) {
+        relay.report(&Report::Hosts(hosts.into()));
+    }
+    Ok(relay)
+}
+
 /// Of every interface, since a host may reach its peers by another than it reaches the server by.
 fn own_addresses() -> Vec<IpAddr> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
@@ -94,13 +105,8 @@ impl Node {
         for socket in pending.waiting {
             launchers.admit(UnixStream::from_std(socket), registry);
         }
-        let mut relay = Relay::new(link.welcome);
-        relay.open_session(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+        let relay = open_relay(&link, attempt.user)?;
         let link = Uplink::new(link, attempt.way_back, registry)?;
-        relay.report(&Report::User(attempt.user));
-        for hosts in own_addresses().chunks(HOSTS_IN_REPORT_MAX) {
-            relay.report(&Report::Hosts(hosts.into()));
-        }
         Ok(Self {
             poll,
             relay,

@@ -3,6 +3,7 @@
 //! The ranks' requests gather meanwhile, so a break costs them only the wait.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -251,11 +252,8 @@ fn search(
     since: Instant,
     is_broken: bool,
 ) -> Option<Result<Link, String>> {
-    let mut pause = REDIAL_PAUSE_FIRST;
-    loop {
-        // So that a job's relays do not come back in step.
-        thread::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0));
-        pause = REDIAL_PAUSE_MAX.min(2 * pause);
+    for pause in redial_pauses() {
+        thread::sleep(pause);
         wanted.upgrade()?;
         let waited = since.elapsed();
         let only_if_moved = !is_broken && waited < SILENCE_MAX;
@@ -263,6 +261,14 @@ fn search(
             return Some(outcome);
         }
     }
+    None
+}
+
+/// One for before each attempt, without end. They vary, so that relays do not come back in step.
+pub fn redial_pauses() -> impl Iterator<Item = Duration> {
+    let doubled = |pause: &Duration| Some(REDIAL_PAUSE_MAX.min(2 * *pause));
+    let longest = std::iter::successors(Some(REDIAL_PAUSE_FIRST), doubled);
+    longest.map(|pause| pause.mul_f64(0.5 + fastrand::f64() / 2.0))
 }
 
 /// Whether the server owes an answer.
@@ -272,7 +278,7 @@ fn is_expecting(relay: &Relay) -> bool {
 
 fn watch(link: &Link, registry: &Registry) -> io::Result<()> {
     let interest = Interest::READABLE | Interest::WRITABLE;
-    registry.register(&mut SourceFd(&link.descriptor()), Source::Link.into(), interest)
+    registry.register(&mut SourceFd(&link.as_raw_fd()), Source::Link.into(), interest)
 }
 
 fn tell(ranks: &mut Ranks, text: String) {
