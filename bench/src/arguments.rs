@@ -4,15 +4,17 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use clap::{CommandFactory, Parser, value_parser};
+use anyhow::{Context, Result, ensure};
+use clap::{Args, CommandFactory, Parser, value_parser};
+use ipnet::IpNet;
+use muster_cli::ServerFlags;
 use muster_wire::relay::CLIENTS_MAX;
 
 use crate::driver::IoChoice;
 use crate::host::Cpus;
 use crate::report::Case;
 use crate::scenario::Scenario;
-use crate::server::Spec;
+use crate::server::{Kind, Spec};
 use crate::slice::Slice;
 
 /// Longer than any run, and short enough to add to any clock.
@@ -22,9 +24,11 @@ const RANKS_MAX: i64 = 1 << 24;
 const THREADS_MAX: i64 = 1024;
 /// Its thread goes ahead of the storm's, so it must have little to do.
 const QUIET_RANKS_MAX: i64 = 64;
+/// One for each GPU of a usual node.
+const USUAL_RANKS_PER_NODE: u32 = 8;
 
-/// Brings up many ranks against rendezvous stores, each rank on a TCP connection of its own, checks
-/// every reply, and reports how long they took and what they cost the server.
+/// Brings up many ranks against rendezvous stores, directly or through relays, checks every reply,
+/// and reports how long they took and what they cost the server.
 #[derive(Debug, Parser)]
 #[command(name = "bench", version, arg_required_else_help = true)]
 pub struct Arguments {
@@ -37,9 +41,17 @@ pub struct Arguments {
     pub scenario: Vec<Scenario>,
 
     /// Put so many ranks behind each relay, with one connection a relay; a `stock` server still gets
-    /// one a rank
+    /// one a rank [default: none, or 8 with launch, --kill-server or --relay-processes]
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=CLIENTS_MAX as i64))]
     pub ranks_per_node: Option<u32>,
+
+    /// Run each node's relay as a real process, which its ranks dial; =MUSTER names another build
+    #[arg(long, value_name = "MUSTER", num_args = 0..=1, require_equals = true, conflicts_with = "source")]
+    pub relay_processes: Option<Option<PathBuf>>,
+
+    /// Kill the server in mid-storm, start it again, and report the pause
+    #[arg(long, conflicts_with_all = ["target", "quiet_job", "relay_processes", "sweep", "pool"])]
+    pub kill_server: bool,
 
     /// How many such jobs start at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=RANKS_MAX))]
@@ -59,15 +71,16 @@ pub struct Arguments {
 
     /// A server to start anew for each run; repeat to compare [default: muster]
     ///
-    /// muster[,io=DRIVER][,reactors=N][,journal=true][,path=MUSTERD][,name=NAME] or
+    /// muster[,io=DRIVER][,reactors=N][,journal=false][,path=MUSTERD][,name=NAME] or
     /// stock[,python=PATH][,name=NAME]. Ratios are to the first
     #[arg(long, value_name = "SPEC", value_parser = Spec::parse_server, help_heading = "Servers")]
     server: Vec<Spec>,
 
-    /// A running store, Muster or PyTorch's own; repeat to compare
+    /// A running server: Muster's admin address as http[s]://HOST:PORT, or the HOST:PORT of a store,
+    /// Muster's or PyTorch's own; repeat to compare
     ///
-    /// Add ,admin=HOST:PORT to lease jobs from Muster, and ,name=NAME to name it
-    #[arg(long, value_name = "HOST:PORT", value_parser = Spec::parse_target, help_heading = "Servers")]
+    /// After a store, add ,admin=HOST:PORT to lease jobs from Muster too. Add ,name=NAME to name it
+    #[arg(long, value_name = "ADDRESS", value_parser = Spec::parse_target, help_heading = "Servers")]
     target: Vec<Spec>,
 
     /// How many runs to make against each server, interleaved
@@ -81,6 +94,9 @@ pub struct Arguments {
     /// Run everything in a new network namespace, with long listen queues
     #[arg(long, conflicts_with = "target", help_heading = "Servers")]
     pub isolate: bool,
+
+    #[command(flatten)]
+    pub access: Access,
 
     /// The I/O driver of the ranks, and of a Muster server that names none
     #[arg(long, value_name = "DRIVER", default_value = "auto", help_heading = "Generator")]
@@ -114,8 +130,16 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", value_parser = parse_positive, conflicts_with = "slice", help_heading = "Report")]
     pub sweep: Option<Duration>,
 
+    /// Say what cores and memory a pool of N jobs of this size needs
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), conflicts_with = "sweep", help_heading = "Report")]
+    pub pool: Option<u32>,
+
+    /// How soon those jobs must be ready, if all start at once
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_positive, requires = "pool", help_heading = "Report")]
+    pub pool_within: Duration,
+
     /// Run nothing: report from these JSON reports, which are one whole or all its slices
-    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["ranks", "scenario", "server", "target", "sweep", "runs", "jobs"], help_heading = "Report")]
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["ranks", "scenario", "server", "target", "sweep", "runs", "jobs", "kill_server", "relay_processes"], help_heading = "Report")]
     pub merge: Vec<PathBuf>,
 
     /// Print the report as one line of JSON
@@ -127,10 +151,42 @@ pub struct Arguments {
     pub html: Option<PathBuf>,
 }
 
+// What these leave out is found as `muster` finds it.
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Job API")]
+pub struct Access {
+    /// A file that holds your token [env: MUSTER_TOKEN_FILE]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// The authority that signed the target's certificate, in PEM [env: MUSTER_CA]
+    #[arg(long, value_name = "FILE", requires = "target")]
+    ca: Option<PathBuf>,
+
+    /// For the operator: act as this tenant of the target [env: MUSTER_TENANT]
+    #[arg(long, value_name = "NAME", requires = "target")]
+    tenant: Option<String>,
+
+    /// The networks that leased jobs admit, as in 10.1.0.0/16 [default: this host, where the server
+    /// must be told]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
+    pub network: Vec<IpNet>,
+}
+
+impl Access {
+    pub fn flags(&self, admin: &str) -> ServerFlags {
+        let Self { token_file, ca, tenant, .. } = self.clone();
+        ServerFlags { server: Some(admin.into()), token_file, ca, tenant, retry_for: None }
+    }
+}
+
 impl Arguments {
     /// Exits with a message if they are bad.
     pub fn read() -> Self {
-        let arguments = Self::parse();
+        let mut arguments = Self::parse();
+        if arguments.kill_server || arguments.needs_launchers() {
+            arguments.ranks_per_node.get_or_insert(USUAL_RANKS_PER_NODE);
+        }
         if let Err(error) = arguments.check() {
             Self::command().error(clap::error::ErrorKind::ValueValidation, error).exit();
         }
@@ -154,6 +210,37 @@ impl Arguments {
         self.scenario.iter().flat_map(cases_of).collect()
     }
 
+    pub fn simulates_nodes(&self) -> bool {
+        self.ranks_per_node.is_some() && self.relay_processes.is_none()
+    }
+
+    fn needs_launchers(&self) -> bool {
+        self.scenario.contains(&Scenario::Launch) || self.relay_processes.is_some()
+    }
+
+    fn check_relays(&self) -> Result<()> {
+        let needs_epoll = "--ranks-per-node plays the ranks on epoll; give the server's driver as --server muster,io=uring";
+        ensure!(!self.simulates_nodes() || self.io != IoChoice::Uring, needs_epoll);
+        if self.scenario.contains(&Scenario::Launch) {
+            let too_late = "--relay-processes measures from when the relays are up, so use it with boot, not launch";
+            ensure!(self.relay_processes.is_none(), too_late);
+            ensure!(self.source.is_empty(), "launch dials as a relay does, which has no --source");
+        }
+        for spec in self.servers() {
+            let (name, kind) = (&spec.name, &spec.kind);
+            ensure!(
+                !self.needs_launchers() || !matches!(kind, Kind::Running { admin: None, .. }),
+                "launchers need the job API, so give {name} by its admin address, as http://HOST:PORT"
+            );
+            let can_come_back = matches!(kind, Kind::Muster(_)) && spec.journal() != Some(false);
+            ensure!(
+                !self.kill_server || can_come_back,
+                "--kill-server needs a journal, and {name} has none"
+            );
+        }
+        Ok(())
+    }
+
     fn check(&self) -> Result<()> {
         let cases = self.cases();
         for (index, case) in cases.iter().enumerate() {
@@ -170,8 +257,7 @@ impl Arguments {
                 "two servers are called {name}; add ,name=NAME"
             );
         }
-        let needs_epoll = "--ranks-per-node plays the ranks on epoll; give the server's driver as --server muster,io=uring";
-        ensure!(self.ranks_per_node.is_none() || self.io != IoChoice::Uring, needs_epoll);
+        self.check_relays()?;
         ensure!(self.arrive_over < self.timeout, "--timeout must be longer than --arrive-over");
         if let Some(within) = self.sweep {
             ensure!(self.ranks.len() <= 1, "--sweep takes one --ranks, the size that you want");
@@ -179,6 +265,11 @@ impl Arguments {
         }
         Ok(())
     }
+}
+
+fn parse_network(text: &str) -> Result<IpNet> {
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    network.ok().context("write it as 10.1.0.0/16, or as one address")
 }
 
 fn parse_duration(text: &str) -> Result<Duration> {

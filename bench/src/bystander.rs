@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use muster_wire::pytorch::Encoder;
 
 use crate::driver::Driver;
-use crate::generator::{LiveJob, Load, Storm, TimedOut};
+use crate::generator::{Load, Storm, TimedOut};
 use crate::latency::Latencies;
 use crate::scenario::Scenario;
 use crate::script::Job;
@@ -23,6 +23,7 @@ const NICE_HIGHEST: i32 = -20;
 /// A thread that does one thing at a steady pace, and times it.
 pub struct Bystander {
     is_dismissed: Arc<AtomicBool>,
+    is_excused: Arc<AtomicBool>,
     thread: Option<JoinHandle<Result<Observed>>>,
 }
 
@@ -41,7 +42,10 @@ impl Bystander {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(patience))?;
         stream.write_all(Encoder::default().validate().bytes())?;
-        ping(&mut stream).context("the server does not answer as a TCPStore does")?;
+        ping(&mut stream).context(
+            "the server does not answer as a TCPStore does (an admin address needs http:// or \
+             https:// in front)",
+        )?;
         Ok(Self::start(PING_INTERVAL, move || ping(&mut stream).context("the bystander failed")))
     }
 
@@ -51,18 +55,10 @@ impl Bystander {
             // It may share its store, and so `init/`, with the storm.
             let job =
                 Job { ranks, seed: fastrand::u64(..), is_whole: true, check_ins: None, ticks: 0 };
-            let load = Load {
-                has_sessions: false,
-                jobs: vec![LiveJob { address, script: Scenario::Boot.script(job) }],
-                ranks: 0..ranks,
-                ranks_per_node: None,
-                arrive_over: Duration::ZERO,
-                sources: Vec::new(),
-                phases_ended: AtomicU64::new(0),
-            };
+            let load = Load::direct(address, Scenario::Boot.script(job), ranks);
             let storm = Storm::prepare(load, driver, 1)?;
             let played = storm.play(deadline, |_| Ok(()))?;
-            storm.leave().map(|()| played.timings.last_ready_at)
+            storm.leave(deadline).map(|()| played.timings.last_ready_at)
         };
         Self::start(BOOT_INTERVAL, move || boot().context("the quiet job failed"))
     }
@@ -73,14 +69,19 @@ impl Bystander {
     ) -> Self {
         let is_dismissed = Arc::new(AtomicBool::new(false));
         let must_stop = is_dismissed.clone();
+        let is_excused = Arc::new(AtomicBool::new(false));
+        let may_fail = is_excused.clone();
         let thread = thread::spawn(move || {
             // Where we may, go ahead of the ranks' threads, which may be on the same core.
             rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE_HIGHEST).ok();
             let mut observed = Observed::default();
             loop {
                 let due = Instant::now() + interval;
-                observed.latencies.record_with_omitted(probe()?, interval);
-                if must_stop.load(Relaxed) {
+                match probe() {
+                    Err(_) if may_fail.load(SeqCst) => return Ok(observed),
+                    latency => observed.latencies.record_with_omitted(latency?, interval),
+                }
+                if must_stop.load(SeqCst) {
                     return Ok(observed);
                 }
                 if let Some(pause) = due.checked_duration_since(Instant::now()) {
@@ -89,16 +90,21 @@ impl Bystander {
                 }
             }
         });
-        Self { is_dismissed, thread: Some(thread) }
+        Self { is_dismissed, is_excused, thread: Some(thread) }
+    }
+
+    /// The server is about to be killed, which ends the bystander and is no failure.
+    pub fn excuse(&self) {
+        self.is_excused.store(true, SeqCst);
     }
 
     pub fn has_failed(&self) -> bool {
-        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+        !self.is_excused.load(SeqCst) && self.thread.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
     /// Waits for the probe that is under way, so that a last stall counts in full.
     pub fn finish(mut self) -> Result<Observed> {
-        self.is_dismissed.store(true, Relaxed);
+        self.is_dismissed.store(true, SeqCst);
         let thread = self.thread.take().expect("only this takes it");
         thread.join().map_err(|_| anyhow!("a bystander's thread panicked"))?
     }
@@ -106,7 +112,7 @@ impl Bystander {
 
 impl Drop for Bystander {
     fn drop(&mut self) {
-        self.is_dismissed.store(true, Relaxed);
+        self.is_dismissed.store(true, SeqCst);
     }
 }
 

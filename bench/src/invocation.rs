@@ -4,13 +4,15 @@ use std::cell::Cell;
 use std::net::ToSocketAddrs;
 
 use anyhow::Result;
+use muster_cli::Address;
 use procfs::{CpuInfo, Current};
 
 use crate::arguments::Arguments;
 use crate::driver::Driver;
 use crate::host::{self, Cpus, Limits};
 use crate::report::{Case, Setup};
-use crate::server::{Kind, Spec};
+use crate::scenario::Scenario;
+use crate::server::{Admitted, Kind, Spec, StartOptions};
 use crate::slice::Slice;
 
 pub struct Invocation {
@@ -19,6 +21,8 @@ pub struct Invocation {
     pub servers: Vec<Spec>,
     pub driver: Driver,
     pub threads: usize,
+    /// How many cores the generator can count on.
+    pub cores: usize,
     pub server_cpus: Cpus,
     pub limits: Limits,
     runs_started: Cell<u32>,
@@ -36,8 +40,8 @@ impl Invocation {
 
         let cores = std::thread::available_parallelism()?.get();
         let shares_cores = arguments.load_cpus.is_none() && servers.iter().any(is_on_loopback);
-        let usual_threads = if shares_cores { cores.div_ceil(2) } else { cores };
-        let threads = arguments.threads.map_or(usual_threads, usize::from);
+        let cores = if shares_cores { cores.div_ceil(2) } else { cores };
+        let threads = arguments.threads.map_or(cores, usize::from);
 
         let source_count = match arguments.source.len() {
             0 if servers.iter().all(is_on_loopback) => None,
@@ -46,14 +50,15 @@ impl Invocation {
         let other_sockets = arguments.jobs + arguments.quiet_job.unwrap_or(0);
         Ok(Self {
             limits: Limits::read(threads, other_sockets, source_count),
-            driver: match arguments.ranks_per_node {
+            driver: match arguments.simulates_nodes() {
                 // A node waits for its link or a timer, and tokio-uring cannot cancel a receive.
-                Some(_) => Driver::Epoll,
-                None => crate::generator::choose_driver(arguments.io)?,
+                true => Driver::Epoll,
+                false => crate::generator::choose_driver(arguments.io)?,
             },
             arguments,
             servers,
             threads,
+            cores,
             server_cpus,
             runs_started: Cell::new(0),
         })
@@ -68,9 +73,34 @@ impl Invocation {
         self.arguments.ranks_per_node.filter(|_| !matches!(spec.kind, Kind::Stock { .. }))
     }
 
-    /// On the server that needs the most connections.
+    /// As under `muster run`, relayed jobs are, unless the server is told otherwise.
+    pub fn is_journaled(&self, spec: &Spec) -> bool {
+        spec.journal().unwrap_or(self.ranks_per_node(spec).is_some())
+    }
+
+    pub fn start_options(&self, spec: &Spec, case: Case) -> StartOptions {
+        let arguments = &self.arguments;
+        StartOptions {
+            io: arguments.io,
+            cpus: self.server_cpus,
+            ranks: self.connections_here(case),
+            timeout: arguments.timeout,
+            is_journaled: self.is_journaled(spec),
+            has_tls: case.scenario == Scenario::Launch,
+            will_restart: arguments.kill_server,
+            access: arguments.access.clone(),
+            admitted: match (&arguments.access.network[..], arguments.slice) {
+                ([], None) => Admitted::ThisHost(arguments.source.clone()),
+                ([], Some(_)) => Admitted::Unknown,
+                (networks, _) => Admitted::Networks(networks.into()),
+            },
+        }
+    }
+
+    /// Of ours, on the server that needs the most connections.
     pub fn ranks_per_connection(&self) -> u32 {
-        self.servers.iter().map(|it| self.ranks_per_node(it).unwrap_or(1)).min().unwrap_or(1)
+        let fewest = self.servers.iter().map(|it| self.ranks_per_node(it).unwrap_or(1)).min();
+        fewest.filter(|_| self.arguments.simulates_nodes()).unwrap_or(1)
     }
 
     /// The most that this host makes to any one of the servers.
@@ -97,6 +127,7 @@ impl Invocation {
             server_cpus: arguments.server_cpus.map(Cpus::numbers),
             is_isolated: arguments.isolate,
             ranks_per_node: arguments.ranks_per_node,
+            has_relay_processes: arguments.relay_processes.is_some(),
             arrive_over_seconds: arguments.arrive_over.as_secs_f64(),
             hold_seconds: arguments.hold.as_secs_f64(),
             meet: arguments.meet.clone(),
@@ -107,7 +138,9 @@ impl Invocation {
 
 /// On IPv4's loopback, that is, where any number of source addresses can be had.
 pub fn is_on_loopback(spec: &Spec) -> bool {
-    let Kind::Running { address, .. } = &spec.kind else { return true };
+    let Kind::Running { address, admin } = &spec.kind else { return true };
+    let admin = || Some(Address::parse(admin.as_ref()?, false).ok()?.host_and_port());
+    let address = address.clone().or_else(admin).unwrap_or_default();
     let mut found = address.to_socket_addrs().into_iter().flatten();
     found.any(|address| address.is_ipv4() && address.ip().is_loopback())
 }

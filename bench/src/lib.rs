@@ -3,8 +3,10 @@
 //! A `scenario` is written as a `script`, which does no I/O; the `generator` plays it over real
 //! connections. A `trial` is one such storm against one `server`, with a `bystander` beside it. A
 //! `comparison` interleaves the trials of several servers, and `report` presents the results.
+//! Relays are simulated inside the `generator`, or are the real processes of `relays`.
 
 mod arguments;
+mod built_in;
 mod bystander;
 mod comparison;
 mod driver;
@@ -12,6 +14,8 @@ mod generator;
 mod host;
 mod invocation;
 mod latency;
+mod meter;
+mod relays;
 mod report;
 mod scenario;
 mod script;
@@ -37,7 +41,7 @@ pub use crate::server::Spec;
 pub use crate::slice::Slice;
 
 pub fn main() -> ExitCode {
-    server::serve_if_asked().unwrap_or_else(|| match run(Arguments::read()) {
+    built_in::run_if_asked().unwrap_or_else(|| match run(Arguments::read()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("bench: {error:#}");
@@ -53,10 +57,14 @@ fn run(arguments: Arguments) -> Result<()> {
         // Better to learn of a bad path now than after the runs.
         File::options().create(true).append(true).open(page).with_context(|| unwritable(page))?;
     }
-    let report = match &arguments.merge[..] {
+    let (pool_jobs, pool_within) = (arguments.pool, arguments.pool_within);
+    let mut report = match &arguments.merge[..] {
         [] => measure(&Invocation::new(arguments)?)?,
         paths => report::merge(paths)?,
     };
+    if let Some(jobs) = pool_jobs {
+        report.size_pools(jobs, pool_within.as_secs_f64());
+    }
     let text = if as_json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
     let printed = std::io::stdout().write_all(text.as_bytes()).context("cannot write the report");
     if let Some(page) = &page {

@@ -1,4 +1,4 @@
-/// The built-in server is this binary too.
+/// The built-in server and relay are this binary too.
 #[global_allocator]
 static ALLOCATOR: musterd::Allocator = musterd::Allocator;
 

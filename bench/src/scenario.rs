@@ -22,6 +22,8 @@ const TICKS_PER_KEEP_ALIVE: u32 = 5;
 pub enum Scenario {
     /// Ranks check in, publish an address, fetch two keys and meet at a barrier
     Boot,
+    /// A boot as under `muster run`: each node first leases the job, links in TLS and claims its place
+    Launch,
     /// Each rank makes 2,000 ADDs to one counter, one at a time
     Ops,
     /// Each rank publishes an address, then waits for all of them and gets them at once
@@ -41,7 +43,7 @@ pub enum Scenario {
 impl Scenario {
     pub fn usual_ranks(self) -> u32 {
         match self {
-            Self::Boot | Self::Abort | Self::Nccl => 16_384,
+            Self::Boot | Self::Launch | Self::Abort | Self::Nccl => 16_384,
             Self::Fanout => 2048,
             Self::Gather => 1024,
             Self::Ops | Self::Gloo | Self::Torchrun => 128,
@@ -55,7 +57,7 @@ impl Scenario {
     pub fn script(self, job: Job) -> Script {
         let mut writer = Writer::new(job);
         let write = match self {
-            Self::Boot => boot,
+            Self::Boot | Self::Launch => boot,
             Self::Ops => ops,
             Self::Gather => gather,
             Self::Fanout => fanout,

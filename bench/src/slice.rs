@@ -88,4 +88,9 @@ impl Meeting {
         }
         self.store.wait(&[gate]).with_context(|| format!("not every slice came to the {point}"))
     }
+
+    /// Returns whether every other slice has left already.
+    pub fn leave(mut self) -> Result<bool> {
+        Ok(self.store.add("left", 1)? == i64::from(self.slice.count))
+    }
 }

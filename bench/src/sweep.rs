@@ -17,6 +17,9 @@ const FITTED_SIZES: usize = 3;
 /// How far beyond the largest measured size a projection may go.
 const PROJECTION_FACTOR_MAX: f64 = 16.0;
 
+const TOO_FEW_SIZES: &str =
+    "It takes two sizes, one of them ready in time. Raise --ranks, or allow more time.";
+
 /// `wanted` is the largest size to try.
 pub fn sweep(
     invocation: &Invocation,
@@ -49,15 +52,19 @@ pub fn sweep(
             ready_seconds: it.summary.ready_seconds.median,
         }));
         let within_seconds = within.as_secs_f64();
-        let spread_seconds = invocation.arguments.arrive_over.as_secs_f64();
+        let projected = match obstacle(&outcomes, invocation.arguments.arrive_over, within_seconds)
+        {
+            Some(obstacle) => Err(obstacle),
+            None => project(&points, within_seconds).ok_or(TOO_FEW_SIZES),
+        };
         Sweep {
             scenario: wanted.scenario,
             server: spec.name.clone(),
             within_seconds,
             measured: points.iter().copied().rfind(|it| it.ready_seconds <= within_seconds),
             stopped_by,
-            // Where arrivals are spread, the time says little about the size.
-            projected: project(&points, within_seconds).filter(|_| spread_seconds == 0.0),
+            projected: projected.ok(),
+            no_projection: projected.err().map(Into::into),
             changes: changes(invocation, spec, wanted, stopped_by, outcomes.last().copied()),
         }
     };
@@ -85,6 +92,23 @@ fn compare_survivors(
             outcome => return outcome.map_err(|(_, error)| error),
         }
     }
+}
+
+/// Why the times of these runs, from the smallest size to the largest, say nothing of other sizes.
+fn obstacle(
+    outcomes: &[&Outcome],
+    arrive_over: Duration,
+    within_seconds: f64,
+) -> Option<&'static str> {
+    if !arrive_over.is_zero() {
+        return Some("Spread arrivals set the time, whatever the size. Leave out --arrive-over.");
+    }
+    let in_time = outcomes.iter().rfind(|it| it.summary.ready_seconds.median <= within_seconds);
+    let mut used = outcomes.iter().rev().take(FITTED_SIZES).chain(in_time);
+    used.any(|it| it.summary.generator_was_bottleneck).then_some(
+        "The generator was the bottleneck at the largest sizes, so their times are not the \
+         server's. Give bench more cores than the server, with --load-cpus and --server-cpus.",
+    )
 }
 
 /// `points` go from the smallest size to the largest.
@@ -144,7 +168,10 @@ fn changes(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+    use crate::scenario::Scenario;
 
     fn projected(points: &[(u32, f64)], within_seconds: f64) -> Option<(u32, f64)> {
         let point = |&(ranks, ready_seconds)| Measured { ranks, ready_seconds };
@@ -167,6 +194,26 @@ mod tests {
         );
         assert_eq!(projected(&[(100, 1.0), (200, 4.0)], 16.0), Some((400, 16.0)));
         assert_eq!(projected(&[(100, 1.0), (200, 4.0)], 2.25), Some((150, 2.25)));
+    }
+
+    #[test]
+    fn a_busy_generator_at_a_fitted_size_forbids_a_projection() {
+        let outcome = |busy_share: f64| {
+            let times =
+                json!({ "p50_seconds": 0, "p90_seconds": 0, "p99_seconds": 0, "max_seconds": 0 });
+            let run = json!({
+                "ready_seconds": 1, "generator_busy_share": busy_share, "connect_retries": 0,
+                "phases": [], "bystander": times, "bystander_own_delay_seconds": 0,
+            });
+            let case = Case { scenario: Scenario::Boot, ranks: 1, jobs: 1 };
+            Outcome::new(case, String::new(), vec![serde_json::from_value(run).unwrap()])
+        };
+        let is_forbidden = |shares: [f64; 4]| {
+            obstacle(&shares.map(outcome).each_ref(), Duration::ZERO, 8.0).is_some()
+        };
+        assert!(!is_forbidden([1.0, 0.5, 0.5, 0.5]));
+        assert!(is_forbidden([0.5, 1.0, 0.5, 0.5]));
+        assert!(is_forbidden([0.5, 0.5, 0.5, 1.0]));
     }
 
     #[test]

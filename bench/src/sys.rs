@@ -8,8 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use muster_relay::driver::Link;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, UnshareFlags, sched_setaffinity};
+use tokio::io::unix::AsyncFd;
 
 /// From `linux/in.h`. It applies to IPv6 sockets too.
 const IP_LOCAL_PORT_RANGE: libc::c_int = 51;
@@ -36,6 +38,12 @@ fn set_ip_option(socket: BorrowedFd<'_>, name: libc::c_int, value: u32) -> io::R
 pub fn descriptor(stream: &tokio_uring::net::TcpStream) -> BorrowedFd<'_> {
     // SAFETY: the stream keeps its descriptor open, and the result borrows the stream.
     unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
+}
+
+/// Has tokio say when the link can be read or written.
+pub fn watch(link: Link) -> io::Result<AsyncFd<Link>> {
+    // SAFETY: a link owns one socket all its life, and we never assign to one that is watched.
+    Ok(unsafe { AsyncFd::register(link) }?)
 }
 
 /// The time that all threads of a process have run, ended ones included, to the nanosecond.

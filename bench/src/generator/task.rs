@@ -2,14 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use tokio::sync::SetOnce;
 
 use super::connection::{Connection, dial};
 use super::timings::{Stopwatch, Timings};
+use super::worker::Event;
 use super::{Dialer, Load};
 use crate::host::ThreadTime;
 use crate::script::{Action, Rank, Request, Scratch, Signal, TICK};
@@ -32,23 +34,44 @@ pub struct ThreadState {
     pub timings: RefCell<Timings>,
     /// The thread's clocks when the last of its ranks became ready.
     pub time_at_ready: Cell<Option<ThreadTime>>,
+    dialers_playing: Cell<usize>,
+    all_done: SetOnce<()>,
+    over: SetOnce<()>,
+    events: mpsc::Sender<Result<Event>>,
 }
 
 impl ThreadState {
-    pub fn new(load: Arc<Load>, ranks: u32, start: Instant) -> Self {
+    pub fn new(
+        load: Arc<Load>,
+        dialers: &[Dialer],
+        start: Instant,
+        events: mpsc::Sender<Result<Event>>,
+    ) -> Self {
         Self {
-            timings: Timings::new(load.phases()).into(),
+            timings: Timings::new(&load.phases()).into(),
             load,
-            ranks,
+            ranks: dialers.iter().map(|it| it.ranks).sum(),
             start,
             scratch: RefCell::default(),
             read_buffer: vec![0; READ_BUFFER_BYTES].into(),
             time_at_ready: Cell::new(None),
+            dialers_playing: Cell::new(dialers.len()),
+            all_done: SetOnce::new(),
+            over: SetOnce::new(),
+            events,
         }
     }
 
-    /// Plays a rank to its end, and returns its connection.
+    /// Plays a rank, and returns its connection once the storm is over.
     pub async fn play<C: Connection>(&self, dialer: Dialer) -> Result<C> {
+        let connection = self.play_script::<C>(dialer).await?;
+        self.note_done();
+        // As in a real job, a rank that is done keeps its connection.
+        self.until_over().await;
+        ensure_silent(&connection).map(|()| connection)
+    }
+
+    async fn play_script<C: Connection>(&self, dialer: Dialer) -> Result<C> {
         let job = &self.load.jobs[dialer.job];
         let mut stopwatch = Stopwatch::default();
         let arrival = self.reach(dialer.arrival).await;
@@ -56,7 +79,7 @@ impl ThreadState {
 
         let mut backoff = Backoff::default();
         loop {
-            let mut connection = dial(job.address, dialer.source, false)?;
+            let mut connection = dial(self.load.address(dialer)?, dialer.source, false)?;
             match self
                 .follow(Rank::new(&job.script, dialer.rank), &mut connection, &mut stopwatch)
                 .await
@@ -119,6 +142,43 @@ impl ThreadState {
     pub fn note_phase(&self, stopwatch: &mut Stopwatch, phase: u8, now: Duration) {
         self.timings.borrow_mut().enter(stopwatch, phase, now);
         self.load.phases_ended.fetch_add(1, Relaxed);
+        if let Some(kill) = &self.load.kill
+            && self.load.is_last_before_ready(phase)
+            && kill.is_due(self.load.rank_count())
+        {
+            let (held, released) = mpsc::channel();
+            // Each fails once the other end has gone, which is all that we wait for.
+            self.events.send(Ok(Event::KillIsDue(held))).ok();
+            released.recv().ok();
+        }
+    }
+
+    /// A rank, or all the ranks of a node, have come to the end of the script.
+    pub fn note_done(&self) {
+        if self.dialers_playing.replace(self.dialers_playing.get() - 1) == 1 {
+            self.all_done.set(()).expect("only one is the last");
+        }
+    }
+
+    pub fn are_all_done(&self) -> bool {
+        self.all_done.initialized()
+    }
+
+    pub async fn until_all_done(&self) {
+        self.all_done.wait().await;
+    }
+
+    /// The ranks of every thread and slice are done.
+    pub fn note_over(&self) {
+        self.over.set(()).expect("a storm ends once");
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.over.initialized()
+    }
+
+    pub async fn until_over(&self) {
+        self.over.wait().await;
     }
 
     pub fn note_ready(&self, stopwatch: &mut Stopwatch, now: Duration) {
@@ -173,7 +233,7 @@ impl Backoff {
 }
 
 /// For a rank whose script is over.
-pub fn ensure_silent(connection: &impl Connection) -> Result<()> {
+fn ensure_silent(connection: &impl Connection) -> Result<()> {
     match connection.receive_now(&mut [0])?.map(unless_closed).transpose()? {
         Some(_) => bail!("the store sent bytes that answer no request, or ended a wait too soon"),
         None => Ok(()),

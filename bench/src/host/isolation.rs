@@ -8,8 +8,12 @@ use rustix::process::{getegid, geteuid};
 
 use crate::sys;
 
-const SETTINGS: [(&str, &str); 2] =
-    [("net.core.somaxconn", "1048576"), ("net.ipv4.tcp_max_syn_backlog", "1048576")];
+const SETTINGS: [(&str, &str); 3] = [
+    ("net.core.somaxconn", "1048576"),
+    ("net.ipv4.tcp_max_syn_backlog", "1048576"),
+    // A session ends with an orderly close, so large runs would leave every port in TIME_WAIT.
+    ("net.ipv4.tcp_max_tw_buckets", "0"),
+];
 
 /// Call before any thread is started.
 pub fn isolate() -> Result<()> {

@@ -6,7 +6,7 @@ use super::escape::Escaped;
 use super::plot::{self, Bar, Colour, Line};
 use super::sections::{MIB, Table, percentiles};
 use super::summary::Spread;
-use super::{Outcome, Report, Summary, Sweep};
+use super::{Outcome, Report, Summary};
 
 const STYLE: &str = include_str!("page.css");
 
@@ -69,7 +69,7 @@ impl Page<'_> {
 <title>Muster bench</title><style>{STYLE}</style><h1>Muster bench</h1>"#
         )?;
         self.remark(&report.setup.lines().join(" "))?;
-        report.sweeps.iter().try_for_each(|sweep| self.answer(sweep))?;
+        report.questions().try_for_each(|(question, answers)| self.answer(&question, &answers))?;
 
         for outcomes in report.results.chunk_by(|a, b| a.case.scenario == b.case.scenario) {
             if outcomes.iter().any(|it| it.case != outcomes[0].case) {
@@ -79,7 +79,7 @@ impl Page<'_> {
         self.html.push_str("<h2>Results</h2>");
         self.table(&report.overview())?;
         report.notes().iter().try_for_each(|note| self.remark(note))?;
-        report.ratios().iter().try_for_each(|ratios| self.table(ratios))?;
+        report.further_tables().try_for_each(|table| self.table(&table))?;
         for outcomes in report.comparisons().filter(|_| report.sweeps.is_empty()) {
             self.comparison(outcomes)?;
         }
@@ -88,10 +88,10 @@ impl Page<'_> {
         self.html.write_str("</html>\n")
     }
 
-    fn answer(&mut self, sweep: &Sweep) -> fmt::Result {
-        write!(self.html, "<h2>{}</h2><dl>", Escaped(&sweep.question()))?;
-        for (label, answer) in sweep.answers() {
-            write!(self.html, "<dt>{label}</dt><dd>{}</dd>", Escaped(&answer))?;
+    fn answer(&mut self, question: &str, answers: &[(&str, String)]) -> fmt::Result {
+        write!(self.html, "<h2>{}</h2><dl>", Escaped(question))?;
+        for (label, answer) in answers {
+            write!(self.html, "<dt>{label}</dt><dd>{}</dd>", Escaped(answer))?;
         }
         self.html.write_str("</dl>")
     }

@@ -18,7 +18,7 @@ pub fn merge(paths: &[PathBuf]) -> Result<Report> {
         let (first, name) = (paths[0].display(), path.display());
         add(&mut sum, read(path)?).with_context(|| format!("cannot merge {name} with {first}"))?;
     }
-    let Report { mut setup, results, sweeps } = sum;
+    let Report { mut setup, results, sweeps, pools } = sum;
     setup.slices.sort_by_key(|slice| slice.index);
     if let Some(&Slice { count, .. }) = setup.slices.first() {
         let is_missing = |&index: &u32| !setup.slices.contains(&Slice { index, count });
@@ -34,7 +34,7 @@ pub fn merge(paths: &[PathBuf]) -> Result<Report> {
         );
     }
     let results = results.into_iter().map(|it| Outcome::new(it.case, it.server, it.runs));
-    Ok(Report::new(setup, results.collect(), sweeps))
+    Ok(Report { pools, ..Report::new(setup, results.collect(), sweeps) })
 }
 
 fn read(path: &Path) -> Result<Report> {
@@ -78,6 +78,7 @@ fn add_run(run: &mut Run, mut other: Run) {
     run.bystander_own_delay_seconds =
         run.bystander_own_delay_seconds.max(other.bystander_own_delay_seconds);
     run.connect_retries = run.connect_retries.saturating_add(other.connect_retries);
+    run.relay_cpu_seconds = run.relay_cpu_seconds.zip(other.relay_cpu_seconds).map(|(a, b)| a + b);
     run.syn_retransmits = add_counts(run.syn_retransmits, other.syn_retransmits);
     // Every slice that can see the server's count sees all of it.
     run.listen_overflows = run.listen_overflows.max(other.listen_overflows);

@@ -6,6 +6,7 @@ mod escape;
 mod html;
 mod merge;
 mod plot;
+mod pool;
 mod run;
 mod sections;
 mod summary;
@@ -17,7 +18,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::merge::merge;
-pub use self::run::{Phase, Run};
+use self::pool::Pool;
+pub use self::run::{Pause, Phase, Run};
 pub use self::summary::{Ratios, Summary};
 pub use self::sweep::{Limit, Measured, Projected, Sweep};
 use crate::driver::Driver;
@@ -29,6 +31,8 @@ pub struct Report {
     pub setup: Setup,
     pub results: Vec<Outcome>,
     pub sweeps: Vec<Sweep>,
+    #[serde(default)]
+    pub pools: Vec<Pool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,6 +47,8 @@ pub struct Setup {
     pub server_cpus: Option<Vec<usize>>,
     pub is_isolated: bool,
     pub ranks_per_node: Option<u32>,
+    #[serde(default)]
+    pub has_relay_processes: bool,
     pub arrive_over_seconds: f64,
     pub hold_seconds: f64,
     pub meet: Option<String>,
@@ -90,7 +96,12 @@ impl Report {
             let runs = results.iter_mut().flat_map(|outcome| &mut outcome.runs);
             runs.flat_map(Run::percentiles_mut).for_each(|it| it.buckets = Vec::new());
         }
-        Self { setup, results, sweeps }
+        Self { setup, results, sweeps, pools: Vec::new() }
+    }
+
+    /// Answers, from each result, what so many such jobs need to be ready within the time.
+    pub fn size_pools(&mut self, jobs: u32, within_seconds: f64) {
+        self.pools = self.results.iter().map(|it| Pool::new(it, jobs, within_seconds)).collect();
     }
 
     /// The outcomes of each case, one for each server.

@@ -11,11 +11,16 @@ use crate::latency::Percentiles;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Run {
     pub server_io: Option<Driver>,
+    /// Of a relayed job, as the job API gave it once the ranks were done.
+    pub protection: Option<String>,
     pub ready_seconds: f64,
     pub teardown_seconds: Option<f64>,
     pub server_cpu_seconds: Option<f64>,
     pub server_core_wait_seconds: Option<f64>,
     pub server_memory_growth_bytes: Option<u64>,
+    pub server_memory_before_bytes: Option<u64>,
+    pub relay_cpu_seconds: Option<f64>,
+    pub pause: Option<Pause>,
     pub connect_retries: u64,
     pub syn_retransmits: Option<u64>,
     pub listen_overflows: Option<u64>,
@@ -24,6 +29,17 @@ pub struct Run {
     pub bystander: Percentiles,
     pub bystander_own_delay_seconds: f64,
     pub quiet_job: Option<Percentiles>,
+}
+
+/// What a kill of the server cost. Each time is counted from the kill.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Pause {
+    pub restart_seconds: f64,
+    pub first_answer_seconds: f64,
+    pub all_resumed_seconds: f64,
+    /// The longest that a rank waited for one reply, which may be for other ranks.
+    pub longest_unanswered_seconds: f64,
+    pub sessions_resumed: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,6 +69,12 @@ impl fmt::Display for Run {
         write!(f, "ready in {:.0} ms", self.ready_seconds * 1e3)?;
         if let Some(seconds) = self.server_cpu_seconds {
             write!(f, ", server CPU {:.0} ms", seconds * 1e3)?;
+        }
+        if let Some(seconds) = self.relay_cpu_seconds {
+            write!(f, ", relays' CPU {:.0} ms", seconds * 1e3)?;
+        }
+        if let Some(pause) = self.pause {
+            write!(f, ", unanswered for {:.0} ms", pause.longest_unanswered_seconds * 1e3)?;
         }
         write!(f, ", worst stall {:.1} ms", self.bystander.max_seconds * 1e3)
     }

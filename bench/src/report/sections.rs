@@ -1,7 +1,9 @@
 //! The report's words and tables, which the text and the page both show.
 
+use std::collections::BTreeSet;
+
 use super::summary::Spread;
-use super::{Limit, Outcome, Report, Run, Setup, Sweep};
+use super::{Limit, Outcome, Pause, Report, Run, Setup, Sweep};
 
 pub const MIB: f64 = (1 << 20) as f64;
 /// A server that waits for a core longer than this, for each second that it runs, has company.
@@ -40,6 +42,7 @@ impl Setup {
         let (load, servers) = (on(&self.load_cpus), on(&self.server_cpus));
         let slices = Vec::from_iter(self.slices.iter().map(ToString::to_string)).join(", ");
         let per_node = self.ranks_per_node.unwrap_or(1);
+        let relay = if self.has_relay_processes { "a relay process" } else { "a relay" };
         let remarks = [
             (self.is_isolated, "In a network namespace of its own.".into()),
             (
@@ -48,7 +51,7 @@ impl Setup {
             ),
             (
                 self.ranks_per_node.is_some(),
-                format!("{per_node} ranks to a relay, on Muster only."),
+                format!("{per_node} ranks to {relay}, on Muster only."),
             ),
             (!slices.is_empty(), format!("Slices: {slices}.")),
             (self.is_debug_build, "This is a debug build; measure with --release.".into()),
@@ -73,12 +76,7 @@ impl Report {
             "worst stall (ms)",
         ];
         let row = |outcome: &Outcome| {
-            let cell = |spread: Option<Spread>, scale: f64| {
-                or_dash(spread.map(|Spread { median, min, max }| {
-                    let [median, min, max] = [median, min, max].map(|it| figure(it * scale));
-                    if outcome.runs.len() > 1 { format!("{median} ({min}-{max})") } else { median }
-                }))
-            };
+            let cell = |spread, scale| outcome.cell(spread, scale);
             let summary = &outcome.summary;
             vec![
                 outcome.case.to_string(),
@@ -92,7 +90,53 @@ impl Report {
         Table::new(2, &header, self.results.iter().map(row))
     }
 
-    pub(super) fn ratios(&self) -> Option<Table> {
+    /// Those that follow the overview, where they have any rows.
+    pub(super) fn further_tables(&self) -> impl Iterator<Item = Table> {
+        let tables = [self.relays(), self.pauses(), self.ratios()];
+        tables.into_iter().filter(|table| table.rows.len() > 1)
+    }
+
+    /// Each question that was asked, with its labelled answers.
+    pub(super) fn questions(&self) -> impl Iterator<Item = (String, Vec<(&'static str, String)>)> {
+        let sweeps = self.sweeps.iter().map(|it| (it.question(), it.answers()));
+        sweeps.chain(self.pools.iter().map(|it| (it.question(), it.answers())))
+    }
+
+    fn relays(&self) -> Table {
+        let rows = self.results.iter().filter_map(|outcome| {
+            let (case, cpu) = (outcome.case, Some(outcome.summary.relay_cpu_seconds?));
+            let ranks = f64::from(case.ranks) * f64::from(case.jobs);
+            let figures = [1e3, 1e6 / ranks].map(|scale| outcome.cell(cpu, scale));
+            Some([[case.to_string(), outcome.server.clone()], figures].concat())
+        });
+        Table::new(2, &["storm", "server", "relays' CPU (ms)", "for each rank (µs)"], rows)
+    }
+
+    fn pauses(&self) -> Table {
+        const FIGURES: [fn(Pause) -> f64; 4] = [
+            |it| it.restart_seconds,
+            |it| it.first_answer_seconds,
+            |it| it.all_resumed_seconds,
+            |it| it.longest_unanswered_seconds,
+        ];
+        let killed = self.results.iter().filter(|it| it.runs[0].pause.is_some());
+        let rows = killed.map(|outcome| {
+            let pauses = || outcome.runs.iter().filter_map(|run| run.pause);
+            let figures = FIGURES.map(|it| outcome.cell(Spread::of(pauses().map(it)), 1e3));
+            [&[outcome.case.to_string(), outcome.server.clone()][..], &figures].concat()
+        });
+        let header = [
+            "from the kill (ms)",
+            "server",
+            "restarted",
+            "first answer",
+            "all resumed",
+            "longest unanswered",
+        ];
+        Table::new(2, &header, rows)
+    }
+
+    fn ratios(&self) -> Table {
         let rows = self.results.iter().filter_map(|outcome| {
             let ratios = outcome.ratios.as_ref()?;
             let labels = [outcome.case.to_string(), format!("{} / {}", ratios.of, outcome.server)];
@@ -100,7 +144,7 @@ impl Report {
             Some(labels.into_iter().chain(figures.map(|it| or_dash(it.map(figure)))).collect())
         });
         let header = ["storm", "ratio of medians", "ready", "server CPU", "worst stall"];
-        Some(Table::new(2, &header, rows)).filter(|table| table.rows.len() > 1)
+        Table::new(2, &header, rows)
     }
 
     /// Whether the figures can be trusted.
@@ -116,6 +160,7 @@ impl Report {
             vec![
                 outcome.case.to_string(),
                 outcome.server.clone(),
+                outcome.protection(),
                 total(|run| Some(run.connect_retries)),
                 total(|run| run.syn_retransmits),
                 total(|run| run.listen_overflows),
@@ -127,6 +172,7 @@ impl Report {
         let header = [
             "storm",
             "server",
+            "protection",
             "retries",
             "SYNs resent",
             "overflows",
@@ -134,7 +180,7 @@ impl Report {
             "own delay (ms)",
             "generator busy",
         ];
-        Table::new(2, &header, self.results.iter().map(row))
+        Table::new(3, &header, self.results.iter().map(row))
     }
 
     pub(super) fn notes(&self) -> Vec<String> {
@@ -149,6 +195,9 @@ impl Report {
                         Give bench more cores or hosts.";
             notes.push(note.into());
         }
+        if self.results.iter().any(|outcome| outcome.runs[0].pause.is_some()) {
+            notes.push("The bystander's figures end at the kill.".into());
+        }
         if self.results.iter().any(Outcome::was_short_of_cores) {
             let note = "A server spent much of a storm waiting for a core. Pin it and the load \
                         apart, on a host that is otherwise idle.";
@@ -159,7 +208,20 @@ impl Report {
 }
 
 impl Outcome {
-    fn median(&self, figure: fn(&Run) -> Option<f64>) -> Option<f64> {
+    fn cell(&self, spread: Option<Spread>, scale: f64) -> String {
+        or_dash(spread.map(|Spread { median, min, max }| {
+            let [median, min, max] = [median, min, max].map(|it| figure(it * scale));
+            if self.runs.len() > 1 { format!("{median} ({min}-{max})") } else { median }
+        }))
+    }
+
+    /// Every kind that a run had.
+    fn protection(&self) -> String {
+        let kinds = BTreeSet::from_iter(self.runs.iter().filter_map(|run| run.protection.clone()));
+        or_dash(kinds.into_iter().reduce(|all, kind| format!("{all}, {kind}")))
+    }
+
+    pub(super) fn median(&self, figure: fn(&Run) -> Option<f64>) -> Option<f64> {
         Some(Spread::of(self.runs.iter().filter_map(figure))?.median)
     }
 
@@ -190,13 +252,13 @@ pub fn percentiles(outcomes: &[Outcome]) -> Table {
 }
 
 impl Sweep {
-    pub(super) fn question(&self) -> String {
+    fn question(&self) -> String {
         let Self { scenario, server, within_seconds, .. } = self;
         format!("How many ranks of {scenario} are ready within {within_seconds} s on {server}?")
     }
 
     /// Each with its label.
-    pub(super) fn answers(&self) -> Vec<(&'static str, String)> {
+    fn answers(&self) -> Vec<(&'static str, String)> {
         let measured = self.measured.map_or("No size was ready in time.".into(), |measured| {
             let why = match self.stopped_by {
                 Limit::Time => "The next size was too slow.",
@@ -206,15 +268,15 @@ impl Sweep {
             let millis = figure(measured.ready_seconds * 1e3);
             format!("{} ranks, in {millis} ms. {why}", measured.ranks)
         });
-        let projected =
-            self.projected.map_or("These runs allow no projection.".into(), |projected| {
-                let is_cut_short = projected.ready_seconds < self.within_seconds;
-                let bound = if is_cut_short { "At least" } else { "About" };
-                format!(
-                    "{bound} {} ranks, if the time keeps growing as ranks^{:.2}. This was not run.",
-                    projected.ranks, projected.exponent
-                )
-            });
+        let why_not = self.no_projection.as_deref().unwrap_or_default();
+        let projected = self.projected.map_or(format!("Nothing. {why_not}"), |projected| {
+            let is_cut_short = projected.ready_seconds < self.within_seconds;
+            let bound = if is_cut_short { "At least" } else { "About" };
+            format!(
+                "{bound} {} ranks, if the time keeps growing as ranks^{:.2}. This was not run.",
+                projected.ranks, projected.exponent
+            )
+        });
         let changes = self.changes.iter().map(|change| ("Change", change.clone()));
         [("Measured", measured), ("Projected", projected)].into_iter().chain(changes).collect()
     }

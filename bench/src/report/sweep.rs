@@ -14,6 +14,8 @@ pub struct Sweep {
     pub measured: Option<Measured>,
     pub stopped_by: Limit,
     pub projected: Option<Projected>,
+    /// Why nothing is `projected`, and what to do.
+    pub no_projection: Option<String>,
     pub changes: Vec<String>,
 }
 

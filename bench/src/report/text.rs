@@ -12,13 +12,13 @@ impl fmt::Display for Report {
         for outcomes in self.comparisons().filter(|_| self.sweeps.is_empty()) {
             write!(f, "\n{}\n{}", outcomes[0].case, percentiles(outcomes))?;
         }
-        for table in [Some(self.health()), Some(self.overview()), self.ratios()].iter().flatten() {
+        for table in [self.health(), self.overview()].into_iter().chain(self.further_tables()) {
             write!(f, "\n{table}")?;
         }
         self.notes().iter().try_for_each(|note| write!(f, "\n{note}\n"))?;
-        for sweep in &self.sweeps {
-            writeln!(f, "\n{}", sweep.question())?;
-            for (label, answer) in sweep.answers() {
+        for (question, answers) in self.questions() {
+            writeln!(f, "\n{question}")?;
+            for (label, answer) in answers {
                 writeln!(f, "  {label:<10} {answer}")?;
             }
         }

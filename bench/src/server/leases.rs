@@ -1,62 +1,102 @@
 //! Jobs leased through Muster's job API, and ended on drop.
 
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use muster_api::{ErrorReply, Job};
-use ureq::http::Request;
-
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use muster_api::{Job, JobRequest};
+use muster_cli::{JobApi, Kind};
+use socket2::{Domain, Socket, Type};
 
 pub struct Leases {
-    agent: ureq::Agent,
-    admin: SocketAddr,
-    names: Vec<String>,
+    pub api: Arc<JobApi>,
+    admitted: Admitted,
+    names: BTreeSet<String>,
+}
+
+/// Whom the jobs are to admit. A server with tenants admits no plain connection unless it is told.
+#[derive(Clone)]
+pub enum Admitted {
+    Networks(Vec<IpNet>),
+    /// This host, if the server turns out to need that. It connects from these, if any are given.
+    ThisHost(Vec<IpAddr>),
+    /// The job is shared with other hosts, whose addresses we do not know.
+    Unknown,
 }
 
 impl Leases {
-    pub fn new(admin: SocketAddr) -> Self {
-        // A token goes to the named server alone.
-        let config = ureq::Agent::config_builder().proxy(None).max_redirects(0);
-        let config = config.max_idle_connections(0).http_status_as_error(false);
-        let agent = config.timeout_global(Some(REQUEST_TIMEOUT)).build().new_agent();
-        Self { agent, admin, names: Vec::new() }
+    pub fn new(api: JobApi, admitted: Admitted) -> Self {
+        Self { api: Arc::new(api), admitted, names: BTreeSet::new() }
     }
 
-    /// The port of the job with this name, which is created unless it is there.
-    pub fn lease(&mut self, name: String, is_journaled: bool) -> Result<u16> {
-        let body = if is_journaled { r#"{"launch": {"relayed": true}}"# } else { "" };
-        let job = self.call("PUT", &name, body);
-        let job = job.with_context(|| format!("cannot lease a job from {}", self.admin))?;
-        self.names.push(name);
-        Ok(job.port)
-    }
-
-    fn call(&self, method: &str, name: &str, body: &str) -> Result<Job> {
-        let url = format!("http://{}/v1/jobs/{name}", self.admin);
-        let mut request = Request::builder().method(method).uri(url);
-        if let Some(token) = std::env::var("MUSTER_TOKEN").ok().filter(|token| !token.is_empty()) {
-            request = request.header("Authorization", format!("Bearer {}", token.trim()));
+    /// The job with this name, which is created unless it is there.
+    pub fn lease(&mut self, name: &str, request: &JobRequest) -> Result<Job> {
+        // The tenant's default may be to ask for certificates.
+        let mut request = JobRequest { tls: Some(false), ..request.clone() };
+        if let Admitted::Networks(networks) = &self.admitted {
+            request.networks = networks.iter().map(IpNet::to_string).collect();
         }
-        let mut response = self.agent.run(request.body(body)?)?;
-        let reply = response.body_mut().read_to_vec()?;
-        match ErrorReply::message_in(&reply) {
-            Some(message) if response.status() == 401 => bail!("{message}; set MUSTER_TOKEN"),
-            Some(message) => bail!("{message}"),
-            None => serde_json::from_slice(&reply)
-                .context("it does not answer as Muster's admin address does"),
+        self.adopt(name);
+        let job = self.api.create(name, &request);
+        let job = job.with_context(|| format!("cannot lease a job from {}", self.api.address()))?;
+        match &self.admitted {
+            Admitted::ThisHost(sources) if job.closed => {
+                self.admitted = Admitted::Networks(own_networks(&job, sources)?);
+                self.end(name)?;
+                self.lease(name, &request)
+            }
+            Admitted::Unknown if job.closed => anyhow::bail!(
+                "the server's jobs admit only known hosts; give every slice the same --network, \
+                 which covers them all"
+            ),
+            _ => Ok(job),
+        }
+    }
+
+    /// Takes on the ending of a job that nodes will lease.
+    pub fn adopt(&mut self, name: &str) {
+        self.names.insert(name.into());
+    }
+
+    /// Leaves the job for another slice to end.
+    pub fn disown(&mut self, name: &str) {
+        self.names.remove(name);
+    }
+
+    pub fn end(&mut self, name: &str) -> Result<()> {
+        self.disown(name);
+        match self.api.end(name) {
+            // It has finished, another slice has ended it, or it was never ours to make.
+            Err(failure) if matches!(failure.kind, Kind::NotFound | Kind::Denied) => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot end the job {name}")),
         }
     }
 }
 
 impl Drop for Leases {
     fn drop(&mut self) {
-        for name in &self.names {
-            // Another slice may have ended it. If the server is out of reach, its jobs lapse.
-            if self.call("DELETE", name, "").is_err_and(|error| error.is::<ureq::Error>()) {
+        while let Some(name) = self.names.first().cloned() {
+            // The server is out of reach, and its idle jobs expire.
+            if self.end(&name).is_err() {
                 break;
             }
         }
     }
+}
+
+/// Those that cover every address from which we may reach the job.
+fn own_networks(job: &Job, sources: &[IpAddr]) -> Result<Vec<IpNet>> {
+    let server = super::locate(&job.address(), super::LOCATE_TIMEOUT)?;
+    // Connecting a datagram socket sends nothing, and shows the address that the route has.
+    let socket = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
+    socket.connect(&server.into())?;
+    let own = socket.local_addr()?.as_socket().as_ref().map(SocketAddr::ip);
+    let own = match own.context("this host has no address that reaches the server")? {
+        // Ranks use as many addresses of loopback as they need.
+        own @ IpAddr::V4(_) if own.is_loopback() => IpNet::new(own, 8)?.trunc(),
+        own => own.into(),
+    };
+    Ok(sources.iter().copied().map(IpNet::from).chain([own]).collect())
 }

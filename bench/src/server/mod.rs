@@ -2,100 +2,125 @@
 
 mod leases;
 mod log;
+mod musterd;
 mod process;
 mod spec;
 
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tempfile::TempDir;
+use muster_api::JobRequest;
+use muster_cli::{JobApi, ServerFlags};
 
+pub use self::leases::Admitted;
 use self::leases::Leases;
+use self::musterd::Musterd;
 use self::process::Process;
-pub use self::spec::{Kind, Spec};
+pub use self::spec::{Kind, MusterSpec, Spec};
+use crate::arguments::Access;
 use crate::driver::{Driver, IoChoice};
 use crate::host::Cpus;
+use crate::meter::Meter;
 
-/// Internal. It is followed by `musterd`'s arguments.
-const SERVE_FLAG: &str = "--as-musterd";
 const STOCK_PROGRAM: &str = include_str!("stock.py");
-
-/// The built-in server is this same binary, run again. A process of its own has its own open-file
-/// limit, and shares nothing with the ranks.
-pub fn serve_if_asked() -> Option<ExitCode> {
-    let mut arguments = std::env::args_os().skip(1);
-    (arguments.next()? == SERVE_FLAG)
-        .then(|| musterd::main(std::iter::once("musterd".into()).chain(arguments)))
-}
+/// For a leased job's port, whose server has just answered.
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Server {
-    pub address: SocketAddr,
+    /// The store that needs no lease. `None` for a target that is given by its admin address.
+    pub standing: Option<SocketAddr>,
     pub driver: Option<Driver>,
     /// Before `process`, so that they are ended while it lives.
-    leases: Option<Leases>,
+    pub leases: Option<Leases>,
     /// `None` for a target.
     pub process: Option<Process>,
-    _journals: Option<TempDir>,
+    /// How to start it again. After `process`, so that its folder outlasts that.
+    musterd: Option<Musterd>,
+    options: StartOptions,
 }
 
-/// How to start a server, where its [`Spec`] is silent.
+/// How to start or reach a server, where its [`Spec`] is silent.
+#[derive(Clone)]
 pub struct StartOptions {
     pub io: IoChoice,
     pub cpus: Cpus,
     pub ranks: u32,
     pub timeout: Duration,
+    pub is_journaled: bool,
+    pub has_tls: bool,
+    pub will_restart: bool,
+    pub access: Access,
+    pub admitted: Admitted,
 }
 
 impl Server {
-    pub fn open(spec: &Spec, options: &StartOptions) -> Result<Self> {
-        let journals = spec.is_journaled().then(TempDir::new).transpose()?;
-        let command = match &spec.kind {
+    pub fn open(spec: &Spec, options: StartOptions) -> Result<Self> {
+        let (standing, driver, leases, process, musterd) = Default::default();
+        let mut server = Self { standing, driver, leases, process, musterd, options };
+        let api = match &spec.kind {
             Kind::Running { address, admin } => {
-                let admin =
-                    admin.as_ref().map(|admin| locate(admin, options.timeout)).transpose()?;
-                let (address, leases) = (locate(address, options.timeout)?, admin.map(Leases::new));
-                return Ok(Self { address, driver: None, leases, process: None, _journals: None });
+                let locate = |address: &String| locate(address, server.options.timeout);
+                server.standing = address.as_ref().map(locate).transpose()?;
+                admin.as_ref().map(|admin| JobApi::new(&server.options.access.flags(admin)))
             }
             Kind::Stock { python } => {
                 let mut command = Command::new(python);
                 command.args(["-c", STOCK_PROGRAM]);
                 // PyTorch would ask DNS for the name of its own address, and warn if it got none.
                 command.env("RES_OPTIONS", "attempts:0").env("TORCH_CPP_LOG_LEVEL", "ERROR");
-                command
+                server.start(command)?;
+                None
             }
-            Kind::Muster { path, io, reactors, is_journaled: _ } => {
-                let mut command =
-                    Command::new(path.clone().map_or_else(std::env::current_exe, Ok)?);
-                command
-                    .args(path.is_none().then_some(SERVE_FLAG))
-                    .args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"])
-                    .args(["--log-format", "json", "--log-level", "info"])
-                    .args(["--io", &io.unwrap_or(options.io).spelling()])
-                    .args(["--expect-ranks", &options.ranks.to_string()])
-                    .args(reactors.map(|count| format!("--reactors={count}")));
-                command.envs(journals.iter().map(|folder| ("MUSTER_STATE_DIR", folder.path())));
-                command
+            Kind::Muster(spec) => {
+                let musterd = Musterd::new(spec, &server.options)?;
+                let admin = server.start(musterd.command()?)?;
+                let admin = admin.context("the server did not give its admin address")?;
+                let ca = musterd.certificate();
+                let url = format!("{}://{admin}", if ca.is_some() { "https" } else { "http" });
+                let flags = ServerFlags { ca, tenant: None, ..server.options.access.flags(&url) };
+                server.musterd = Some(musterd);
+                Some(JobApi::of_own_server(&flags))
             }
         };
-        let (process, announced) = Process::start(command, options.cpus, options.timeout)?;
-        Ok(Self {
-            address: announced.address,
-            driver: announced.driver,
-            leases: announced.admin.map(Leases::new),
-            process: Some(process),
-            _journals: journals,
-        })
+        let admitted = server.options.admitted.clone();
+        server.leases = api.transpose()?.map(|api| Leases::new(api, admitted));
+        Ok(server)
+    }
+
+    /// Returns its admin address.
+    fn start(&mut self, command: Command) -> Result<Option<SocketAddr>> {
+        let (process, announced) =
+            Process::start(command, self.options.cpus, self.options.timeout)?;
+        (self.process, self.standing) = (Some(process), Some(announced.address));
+        self.driver = announced.driver;
+        Ok(announced.admin)
+    }
+
+    /// `None` for a target.
+    pub fn meter(&self) -> Option<Meter> {
+        self.process.as_ref().map(Process::meter)
+    }
+
+    /// Waits for the process that was killed, and starts another on its state folder.
+    pub fn start_again(&mut self) -> Result<()> {
+        self.process = None;
+        let musterd = self.musterd.as_ref().context("only Muster can be restarted")?;
+        self.start(musterd.command()?).context("cannot start the server again")?;
+        Ok(())
     }
 
     /// A job of its own where the server leases them. Elsewhere, jobs share the one store.
-    pub fn job_address(&mut self, name: String, is_journaled: bool) -> Result<SocketAddr> {
-        let mut address = self.address;
-        if let Some(leases) = &mut self.leases {
-            address.set_port(leases.lease(name, is_journaled)?);
+    pub fn job_address(&mut self, name: &str, request: &JobRequest) -> Result<SocketAddr> {
+        let Some(leases) = &mut self.leases else {
+            return self.standing.context("the target has no address");
+        };
+        let job = leases.lease(name, request)?;
+        match self.standing {
+            Some(standing) => Ok(SocketAddr::new(standing.ip(), job.port)),
+            None => locate(&job.address(), LOCATE_TIMEOUT),
         }
-        Ok(address)
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
+use muster_cli::Address;
 
 use crate::driver::IoChoice;
 
@@ -16,21 +17,25 @@ pub struct Spec {
 
 #[derive(Clone, Debug)]
 pub enum Kind {
-    /// Without a `path`, the server that is built into bench.
-    Muster {
-        path: Option<PathBuf>,
-        io: Option<IoChoice>,
-        reactors: Option<u16>,
-        /// Its jobs are journaled and their nodes open sessions, as under `muster run`.
-        is_journaled: bool,
-    },
+    Muster(MusterSpec),
     Stock {
         python: PathBuf,
     },
+    /// It has at least one of the two.
     Running {
-        address: String,
+        address: Option<String>,
         admin: Option<String>,
     },
+}
+
+#[derive(Clone, Debug)]
+pub struct MusterSpec {
+    /// Without one, the server that is built into bench.
+    pub path: Option<PathBuf>,
+    pub io: Option<IoChoice>,
+    pub reactors: Option<u16>,
+    /// Whether its jobs are journaled and their nodes open sessions. By default, if they are relayed.
+    pub journal: Option<bool>,
 }
 
 impl Spec {
@@ -39,13 +44,13 @@ impl Spec {
             "muster" => {
                 let io = options.take("io").map(|io| IoChoice::from_str(io, false));
                 let reactors = options.take("reactors").map(str::parse);
-                let is_journaled = options.take("journal").map_or(Ok(false), str::parse);
-                Ok(Kind::Muster {
-                    is_journaled: is_journaled.context("journal is true or false")?,
+                let journal = options.take("journal").map(str::parse);
+                Ok(Kind::Muster(MusterSpec {
+                    journal: journal.transpose().context("journal is true or false")?,
                     path: options.take("path").map(Into::into),
                     io: io.transpose().map_err(|_| anyhow!("io is auto, uring or epoll"))?,
                     reactors: reactors.transpose().context("reactors is a number")?,
-                })
+                }))
             }
             "stock" => {
                 Ok(Kind::Stock { python: options.take("python").unwrap_or("python3").into() })
@@ -54,17 +59,27 @@ impl Spec {
         })
     }
 
-    pub fn is_journaled(&self) -> bool {
-        matches!(self.kind, Kind::Muster { is_journaled: true, .. })
-    }
-
+    /// With a scheme, the first word is an admin address.
     pub fn parse_target(text: &str) -> Result<Self> {
         Self::parse(text, |first, options| {
-            Ok(Kind::Running {
-                address: first.into(),
-                admin: options.take("admin").map(Into::into),
-            })
+            let (address, admin) = match first.contains("://") {
+                true => (None, Some(first)),
+                false => (Some(first), options.take("admin")),
+            };
+            ensure!(
+                admin.is_none_or(|admin| Address::parse(admin, false).is_ok()),
+                "write an admin address as http://HOST:PORT or https://HOST:PORT"
+            );
+            Ok(Kind::Running { address: address.map(Into::into), admin: admin.map(Into::into) })
         })
+    }
+
+    /// What its `journal=` says.
+    pub fn journal(&self) -> Option<bool> {
+        match &self.kind {
+            Kind::Muster(spec) => spec.journal,
+            _ => None,
+        }
     }
 
     fn parse(text: &str, read: impl FnOnce(&str, &mut Options) -> Result<Kind>) -> Result<Self> {
@@ -80,7 +95,7 @@ impl Spec {
         if let Some((option, _)) = options.0.first() {
             bail!("{option} is unknown here, or is given twice");
         }
-        let unnamed = if matches!(kind, Kind::Muster { .. }) { text } else { first };
+        let unnamed = if matches!(kind, Kind::Muster(_)) { text } else { first };
         Ok(Self { name: name.unwrap_or(unnamed).into(), kind })
     }
 }

@@ -1,8 +1,11 @@
 //! The `bench` binary, as an operator runs it.
 
 mod faulty_store;
+mod launches;
 mod reports;
+mod shipped;
 
+use std::path::Path;
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -34,6 +37,18 @@ fn printed(mut command: Command) -> String {
 
 fn report(arguments: &str) -> Value {
     serde_json::from_str(&printed(bench(&format!("{arguments} --json")))).unwrap()
+}
+
+fn column(rows: &Value, name: &str) -> Vec<Value> {
+    rows.as_array().unwrap().iter().map(|row| row[name].clone()).collect()
+}
+
+/// Live and ended, as the `muster` that is built into bench lists them from `folder`.
+fn jobs_of(admin: &str, flags: &str, folder: &Path) -> Vec<Value> {
+    let mut muster = bench(&format!("job list --ended --json --server {admin}"));
+    muster.args(flags.split_whitespace()).env("BENCH_AS_MUSTER", "1").current_dir(folder);
+    let list: Value = serde_json::from_str(&printed(muster)).unwrap();
+    list["jobs"].as_array().unwrap().clone()
 }
 
 #[track_caller]
@@ -111,8 +126,9 @@ fn jobs_are_leased_where_there_is_an_admin_address_and_share_the_store_elsewhere
     let admin = server.admin_address();
     report(&format!("--ranks 4 --jobs 3 --target {target},admin={admin}"));
     assert_eq!(standing.check_in().unwrap(), 1);
-    let jobs = ureq::get(format!("http://{admin}/v1/jobs")).config().proxy(None).build().call();
-    assert!(!jobs.unwrap().body_mut().read_to_string().unwrap().contains("leased"));
+    let jobs = jobs_of(&admin.to_string(), "", Path::new("."));
+    let leased = jobs.iter().filter(|job| job["kind"] == "leased");
+    assert_eq!(Vec::from_iter(leased.map(|job| &job["state"])), ["ended"; 4]);
 
     report(&format!("--ranks 4 --jobs 3 --target {target}"));
     assert_eq!(standing.check_in().unwrap(), 14);
@@ -131,6 +147,15 @@ fn a_bad_command_line_is_explained() {
         ("--server-cpus 3-1", "write it as 0-3,8"),
         ("--slice 3/2", "write it as 2/4"),
         ("--ranks-per-node 8 --io uring", "plays the ranks on epoll"),
+        ("--target ftp://a:1", "write an admin address as"),
+        ("--target 127.0.0.1:1 --scenario launch", "launchers need the job API"),
+        ("--scenario launch --relay-processes", "use it with boot"),
+        ("--scenario launch --source 127.0.0.2", "has no --source"),
+        ("--kill-server --server stock", "needs a journal, and stock has none"),
+        ("--kill-server --server muster,journal=false", "needs a journal"),
+        ("--kill-server --target 127.0.0.1:1", "cannot be used with"),
+        ("--network 10.1.0.0/33", "write it as 10.1.0.0/16"),
+        ("--pool-within 1s", "--pool <N>"),
         ("--arrive-over 5m", "--timeout must be longer"),
     ] {
         let Output { status, stderr, .. } = bench(arguments).output().unwrap();

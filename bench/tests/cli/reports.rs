@@ -2,11 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{assert_fails, bench, bench_under, printed, report, start_musterd};
-
-fn column(rows: &Value, name: &str) -> Vec<Value> {
-    rows.as_array().unwrap().iter().map(|row| row[name].clone()).collect()
-}
+use crate::{assert_fails, bench, bench_under, column, printed, report, start_musterd};
 
 #[test]
 fn servers_are_compared_in_turn() {
@@ -42,7 +38,12 @@ fn a_sweep_says_what_stopped_it() {
         (&answer["stopped_by"], &answer["measured"]["ranks"]),
         (&json!("host"), &json!(127))
     );
-    assert!(answer["projected"]["ranks"].as_u64().unwrap() >= 127);
+    let bottlenecks = column(&cramped["results"], "generator_was_bottleneck");
+    match answer["no_projection"].as_str() {
+        Some(why) => assert!(why.contains("bottleneck") && bottlenecks.contains(&true.into())),
+        None => assert!(answer["projected"]["ranks"].as_u64().unwrap() >= 127),
+    }
+    assert_eq!(answer["projected"].is_null(), bottlenecks.contains(&true.into()));
     assert!(answer["changes"][0].as_str().unwrap().contains("ulimit -n 1327"), "{answer}");
 
     let relayed = "--sweep 100s --ranks 999 --ranks-per-node 4 --threads 1 --json";
@@ -52,6 +53,32 @@ fn a_sweep_says_what_stopped_it() {
 
     let text = printed(bench("--sweep 1ns --ranks 200"));
     assert!(text.contains("No size was ready in time") && !text.contains("boot, 128"), "{text}");
+}
+
+#[test]
+fn a_pool_is_sized_only_from_runs_that_the_generator_kept_up_with() {
+    let directory = tempfile::tempdir().unwrap();
+    let (saved, mut measured) = (directory.path().join("run.json"), report("--ranks 4 --jobs 2"));
+    let mut size = |busy_share: f64, flags: &str| {
+        let run = &mut measured["results"][0]["runs"][0];
+        (run["generator_busy_share"], run["ready_seconds"]) = (busy_share.into(), 2.into());
+        (run["server_cpu_seconds"], run["server_memory_growth_bytes"]) =
+            (1.into(), (8 << 20).into());
+        run["server_memory_before_bytes"] = (10 << 20).into();
+        std::fs::write(&saved, measured.to_string()).unwrap();
+        printed(bench(&format!("--merge {} --pool 50{flags}", saved.display())))
+    };
+    let text = size(0.5, "");
+    for phrase in ["500 ms of the server's CPU", "Cores      3, ", "210 MiB for one", "810 MiB in"]
+    {
+        assert!(text.contains(phrase), "{phrase}: {text}");
+    }
+    let json: Value = serde_json::from_str(&size(0.5, " --pool-within 5s --json")).unwrap();
+    assert_eq!(json["pools"][0]["needs"]["cores"], 5.0);
+
+    assert!(size(0.5, " --pool-within 1s").contains("Nothing. The measured storm alone"));
+    let text = size(0.95, "");
+    assert!(text.contains("Nothing. The generator was the bottleneck") && !text.contains("Cores "));
 }
 
 #[test]

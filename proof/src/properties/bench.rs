@@ -32,19 +32,20 @@ pub fn bench_flags(variant: u8, bytes: &[u8]) -> bool {
 
 /// Each part is a file. What merges has each slice once, can be shown in every form, and merges
 /// again alone.
-pub fn bench_reports(_: u8, bytes: &[u8]) -> bool {
+pub fn bench_reports(variant: u8, bytes: &[u8]) -> bool {
     let directory = tempfile::tempdir().unwrap();
     let save = |(index, bytes): (usize, &[u8])| {
         let path = directory.path().join(index.to_string());
         fs::write(&path, bytes).unwrap();
         path
     };
-    let Ok(report) = merge(&Vec::from_iter(parts(bytes).enumerate().map(save))) else {
+    let Ok(mut report) = merge(&Vec::from_iter(parts(bytes).enumerate().map(save))) else {
         return false;
     };
     let slices = &report.setup.slices;
     assert!(slices.iter().zip(1..).all(|(it, index)| it.index == index), "{slices:?}");
     assert!(slices.iter().all(|it| it.count as usize == slices.len()), "{slices:?}");
+    report.size_pools(1 << (variant % 32), 10.0);
     assert!(!report.to_string().is_empty() && !report.page().contains("<script"));
     merge(&[save((0, &serde_json::to_vec(&report).unwrap()))]).unwrap();
     true
@@ -64,6 +65,8 @@ pub mod examples {
             "muster,io=epoll,name=a=b,path=./musterd",
             "stock,python=python3",
             "node7:29500,admin=node7:29501",
+            "https://node7:29501,name=a",
+            "muster,journal=false",
             "2/4",
             "4294967295/4294967295",
             &format!("{core}-{core},{core}"),
@@ -80,6 +83,11 @@ pub mod examples {
             "ready_seconds": 0.5, "server_cpu_seconds": 0.1, "connect_retries": 0,
             "syn_retransmits": 1, "generator_busy_share": 0.9, "phases": [times],
             "bystander": times, "bystander_own_delay_seconds": 0,
+            "protection": "journal", "relay_cpu_seconds": 0.2,
+            "pause": {
+                "restart_seconds": 0.1, "first_answer_seconds": 0.2, "all_resumed_seconds": 0.3,
+                "longest_unanswered_seconds": 0.4, "sessions_resumed": 1,
+            },
         });
         let spread = json!({ "median": 1, "min": 1, "max": 1 });
         let result = |ranks| {
