@@ -12,7 +12,7 @@ from harness.upgrading import Upgradable
 
 def test_a_gloo_job_and_parked_ranks_run_across_two_upgrades(io):
     with Upgradable("--reactors", "2", io=io) as server:
-        results = upgrade_pause.measure(server, ranks=512, upgrades=2)
+        results = upgrade_pause.measure(server, ranks=512, keys=2000, upgrades=2)
     (_, first), (_, second) = results
     assert first["to"] == second["from"] != second["to"]
     assert all(pause > 0 and report["connections"] > 512 for pause, report in results)

@@ -48,6 +48,19 @@ def parked_ranks(server, address, count):
             assert connection.recv(1024) == encode_field(value)
 
 
+@contextlib.contextmanager
+def stored_keys(address, count):
+    """On exit all must still be there."""
+    pairs = [key_and_value(number) for number in range(count)]
+    with connect(address) as owner:
+        for pair in pairs:
+            owner.call(request(Op.SET, *pair))
+        owner.call(PING)
+        yield
+        for key, value in pairs:
+            assert owner.call(request(Op.GET, key)) == encode_field(value)
+
+
 def worst_round_trip(connection, stop):
     worst = 0
     while not stop.wait(PING_SECONDS):
@@ -57,12 +70,13 @@ def worst_round_trip(connection, stop):
     return worst
 
 
-def measure(server, ranks, upgrades):
+def measure(server, ranks, keys, upgrades):
     """Returns, for each upgrade, the worst round trip in either job and the server's own report."""
     crowd, training, results = server.lease("crowd"), server.lease("training"), []
     with (
         running_job(training, world_size=2) as see_progress,
         parked_ranks(server, crowd, ranks),
+        stored_keys(server.lease("keys"), keys),
         connect(crowd) as in_crowd,
         connect(training) as in_training,
         ThreadPoolExecutor() as pool,
@@ -86,6 +100,7 @@ def main():
     parser.add_argument("muster", type=Path, help="the command's binary")
     parser.add_argument("--io", choices=DRIVERS, default=DRIVERS[0])
     parser.add_argument("--ranks", type=int, default=16_384)
+    parser.add_argument("--keys", type=int, default=400_000, help="in a job of their own")
     parser.add_argument("--upgrades", type=int, default=5)
     parser.add_argument("--log", default=os.devnull, help="where the server's log goes")
     arguments = parser.parse_args()
@@ -97,7 +112,7 @@ def main():
         contextlib.redirect_stderr(log),
         Upgradable(io=arguments.io, **programs) as server,
     ):
-        results = measure(server, arguments.ranks, arguments.upgrades)
+        results = measure(server, arguments.ranks, arguments.keys, arguments.upgrades)
     for pause, report in results:
         print(
             f"worst round trip {pause * 1e3:.0f} ms; the server reports"

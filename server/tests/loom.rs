@@ -30,7 +30,7 @@ fn releases(filer: Tick, writers: Vec<JoinHandle<Tick>>) -> usize {
 #[test]
 fn exactly_one_of_the_filer_and_the_writers_releases_a_wait() {
     loom::model(|| {
-        let claim = Arc::new(Claim::filing());
+        let claim = Arc::new(Claim::filing(0));
         let writers = writers(&claim, 2);
         assert_eq!(releases(claim.filed(2), writers), 1);
         assert!(claim.is_released());
@@ -40,7 +40,7 @@ fn exactly_one_of_the_filer_and_the_writers_releases_a_wait() {
 #[test]
 fn nobody_releases_a_wait_that_still_misses_a_key() {
     loom::model(|| {
-        let claim = Arc::new(Claim::filing());
+        let claim = Arc::new(Claim::filing(0));
         let writers = writers(&claim, 2);
         assert_eq!(releases(claim.filed(3), writers), 0);
         assert!(!claim.is_released());
@@ -50,7 +50,7 @@ fn nobody_releases_a_wait_that_still_misses_a_key() {
 #[test]
 fn a_wait_is_released_or_abandoned_and_never_both() {
     loom::model(|| {
-        let claim = Arc::new(Claim::filing());
+        let claim = Arc::new(Claim::filing(0));
         let writers = writers(&claim, 2);
         let filer = claim.filed(2);
         let abandoned = claim.abandon();
@@ -61,7 +61,7 @@ fn a_wait_is_released_or_abandoned_and_never_both() {
 #[test]
 fn a_queue_item_is_not_spent_on_a_wait_that_was_abandoned() {
     loom::model(|| {
-        let claim = Arc::new(Claim::filing());
+        let claim = Arc::new(Claim::filing(0));
         claim.filed(1);
         let pusher = writers(&claim, 1).remove(0);
         let expected = if claim.abandon() { Tick::Lost } else { Tick::Released };
@@ -71,9 +71,23 @@ fn a_queue_item_is_not_spent_on_a_wait_that_was_abandoned() {
 }
 
 #[test]
+fn an_item_is_spent_on_a_merged_wait_only_if_its_owner_finds_a_client_released() {
+    loom::model(|| {
+        let claim = Arc::new(Claim::filing(1));
+        claim.filed(1);
+        let pusher = thread::spawn({
+            let claim = claim.clone();
+            move || claim.release_other() || claim.tick() == Tick::Released
+        });
+        let withdrawn = claim.keep_others(0) + u32::from(claim.abandon());
+        assert_eq!((withdrawn + u32::from(pusher.join().unwrap()), claim.others()), (2, 0));
+    });
+}
+
+#[test]
 fn whoever_sees_the_release_sees_what_was_written_before_it() {
     loom::model(|| {
-        let (claim, written) = (Arc::new(Claim::filing()), Arc::new(AtomicBool::new(false)));
+        let (claim, written) = (Arc::new(Claim::filing(0)), Arc::new(AtomicBool::new(false)));
         claim.filed(1);
         let writer = thread::spawn({
             let (claim, written) = (claim.clone(), written.clone());

@@ -1,5 +1,6 @@
 //! Who pays for what. Accounts form a tree: the server, its tenants, their jobs.
 
+mod deferred;
 mod eviction;
 mod share;
 #[cfg(test)]
@@ -7,7 +8,7 @@ mod tests;
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -84,7 +85,8 @@ pub struct Account {
     this: Weak<Self>,
     scope: Scope,
     parent: Option<Arc<Account>>,
-    used: [AtomicU64; RESOURCES],
+    /// Below zero for a moment if one thread gives back what another has yet to post.
+    used: [AtomicI64; RESOURCES],
     limits: [AtomicU64; RESOURCES],
     /// What it may hold whatever the limits.
     allowances: [AtomicU64; RESOURCES],
@@ -165,7 +167,7 @@ impl Account {
     }
 
     pub fn used(&self, resource: Resource) -> u64 {
-        self.used[resource as usize].load(Relaxed)
+        self.used[resource as usize].load(Relaxed).max(0) as u64
     }
 
     /// Takes `amount` from this account and all above it until the [`Charge`] is dropped.
@@ -185,10 +187,25 @@ impl Account {
     }
 
     /// For the store's own entries, which are too many to carry a [`Charge`] each.
+    #[inline]
     pub(crate) fn take(&self, resource: Resource, amount: usize) -> Result<(), OverQuota> {
-        let amount = amount as u64;
+        let amount = (amount as u64).min(AMOUNT_MAX + 1);
+        match self.try_defer(resource, amount as i64) {
+            true => Ok(()),
+            false => self.take_now(resource, amount),
+        }
+    }
+
+    fn take_now(&self, resource: Resource, amount: u64) -> Result<(), OverQuota> {
         self.try_take(resource, amount, 0)
-            .or_else(|refusal| self.make_room(resource, amount, refusal))
+            .or_else(|refusal| self.make_room(resource, amount, refusal))?;
+        self.allow_deferring(resource);
+        Ok(())
+    }
+
+    fn can_spare(&self, resource: Resource, more: u64) -> bool {
+        let limit = self.ceiling(resource);
+        self.used(resource).saturating_add(more) <= limit - limit / UNSPARED_DIVISOR
     }
 
     /// Whether the server could spare a descriptor for a new job of this tenant.
@@ -262,8 +279,8 @@ impl Account {
     }
 
     fn overdraw(&self, resource: Resource, amount: u64) -> bool {
-        let is_allowed = |&used: &u64| used <= self.allowance(resource).min(AMOUNT_MAX);
-        let add = |used: u64| used.checked_add(amount).filter(is_allowed);
+        let is_allowed = |&used: &i64| used <= self.allowance(resource).min(AMOUNT_MAX) as i64;
+        let add = |used: i64| used.checked_add_unsigned(amount).filter(is_allowed);
         if self.allowance(resource) == 0
             || (resource == Resource::Connections && !self.has_room(resource))
             || self.used[resource as usize].fetch_update(Relaxed, Relaxed, add).is_err()
@@ -271,7 +288,7 @@ impl Account {
             return false;
         }
         for account in self.lineage().skip(1) {
-            account.used[resource as usize].fetch_add(amount, Relaxed);
+            account.used[resource as usize].fetch_add(amount as i64, Relaxed);
         }
         true
     }
@@ -321,6 +338,7 @@ impl Account {
     /// `credit` is what evicted jobs are about to give back.
     #[inline]
     fn try_take(&self, resource: Resource, amount: u64, credit: u64) -> Result<(), OverQuota> {
+        self.post_deferred(resource);
         self.take_for(self, resource, amount, credit)
     }
 
@@ -332,7 +350,7 @@ impl Account {
         credit: u64,
     ) -> Result<(), OverQuota> {
         let limit = self.ceiling(resource);
-        let fits = |&used: &u64| match self.scope {
+        let fits = |used: u64| match self.scope {
             Scope::Job | Scope::Tenant => used <= limit,
             // The accounts below have the amount already.
             Scope::Server => {
@@ -348,18 +366,29 @@ impl Account {
         };
         // Never adding what does not fit means that a refused giant cannot fail a neighbour.
         let used = &self.used[resource as usize];
-        used.fetch_update(Relaxed, Relaxed, |now| now.checked_add(amount).filter(fits))
-            .map_err(|_| OverQuota { scope: self.scope, resource, limit })?;
+        let add = |now: i64| now.checked_add_unsigned(amount).filter(|&it| fits(it.max(0) as u64));
+        used.fetch_update(Relaxed, Relaxed, add).map_err(|_| OverQuota {
+            scope: self.scope,
+            resource,
+            limit,
+        })?;
         let Some(parent) = &self.parent else { return Ok(()) };
         parent.take_for(asker, resource, amount, credit).inspect_err(|_| {
-            used.fetch_sub(amount, Relaxed);
+            used.fetch_sub(amount as i64, Relaxed);
         })
     }
 
+    #[inline]
     pub(crate) fn give_back(&self, resource: Resource, amount: usize) {
-        for account in self.lineage() {
-            account.used[resource as usize].fetch_sub(amount as u64, Relaxed);
+        if !self.try_defer(resource, -(amount as i64)) {
+            self.give_back_now(resource, amount as i64);
         }
+    }
+
+    fn give_back_now(&self, resource: Resource, amount: i64) {
+        self.post_deferred(resource);
+        self.lineage().for_each(|it| _ = it.used[resource as usize].fetch_sub(amount, Relaxed));
+        self.allow_deferring(resource);
     }
 }
 
@@ -400,11 +429,7 @@ impl Charge {
     /// As [`Account::charge_spare`]. Returns whether the charge is now at least `amount`.
     pub fn grow_into_spare(&mut self, amount: usize) -> bool {
         let (resource, more) = (self.resource(), amount.saturating_sub(self.amount()) as u64);
-        let is_spare = |account: &Account| {
-            let limit = account.ceiling(resource);
-            account.used(resource).saturating_add(more) <= limit - limit / UNSPARED_DIVISOR
-        };
-        let has_grown = self.account.lineage().all(is_spare)
+        let has_grown = self.account.lineage().all(|it| it.can_spare(resource, more))
             && self.account.try_take(resource, more, 0).is_ok();
         if has_grown {
             self.held = Self::pack(resource, amount.max(self.amount()));

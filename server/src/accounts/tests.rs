@@ -167,3 +167,46 @@ fn an_allowance_passes_every_limit_but_the_servers_descriptors() {
     drop((bytes, connections));
     assert_eq!((server.used(Resource::Bytes), server.used(Resource::Connections)), (0, 0));
 }
+
+#[test]
+fn deferring_refuses_exactly_what_posting_would() {
+    let granted = |defers: bool| {
+        let job = server(Bytes).child(Scope::Tenant).child(Scope::Job);
+        let (mut random, mut held, mut outcomes) = (fastrand::Rng::with_seed(1), vec![], vec![]);
+        let mut work = || {
+            for _ in 0..100_000 {
+                let amount = if random.u8(..) == 0 { random.usize(..1 << 19) } else { 100 };
+                let charge = job.charge(Bytes, amount);
+                outcomes.push(charge.is_ok());
+                held.extend(charge);
+                if random.u8(..3) == 0 && !held.is_empty() {
+                    held.swap_remove(random.usize(..held.len()));
+                }
+            }
+        };
+        if defers {
+            job.defer_during(work)
+        } else {
+            work()
+        }
+        assert_eq!(job.root().used(Bytes), held.iter().map(|it| it.amount() as u64).sum::<u64>());
+        outcomes
+    };
+    let posted = granted(false);
+    assert!(posted.contains(&false) && posted == granted(true));
+}
+
+#[test]
+fn another_thread_may_give_back_what_is_still_deferred() {
+    let job = server(Bytes).child(Scope::Job);
+    job.defer_during(|| {
+        let (posted, deferred) = (job.charge(Bytes, 1), job.charge(Bytes, 100));
+        assert_eq!(job.used(Bytes), 1);
+        let elsewhere = || {
+            drop((posted, deferred));
+            assert_eq!((job.used(Bytes), job.charge(Bytes, 10).is_ok()), (0, true));
+        };
+        std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap());
+    });
+    assert_eq!(job.charge(Bytes, 10).map(|_| job.used(Bytes)), Ok(10));
+}

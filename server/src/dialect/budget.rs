@@ -31,6 +31,10 @@ impl Budget {
         self.steps_left <= 0
     }
 
+    pub fn left(&self) -> usize {
+        self.steps_left.max(0) as usize
+    }
+
     /// How much has been spent of a budget that began as `steps`.
     pub fn spent_of(&self, steps: usize) -> usize {
         steps.saturating_sub_signed(self.steps_left)

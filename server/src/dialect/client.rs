@@ -61,6 +61,11 @@ impl StoreClient {
         self.paused.is_some()
     }
 
+    /// Whether it is in a request, or has waits to [withdraw](StoreClient::withdraw).
+    pub fn has_work_left(&self) -> bool {
+        self.is_mid_request() || !self.departures.is_empty()
+    }
+
     fn pause<T>(&mut self, paused: Paused) -> Progress<T> {
         self.paused = Some(Box::new(paused));
         Progress::Paused
@@ -107,11 +112,12 @@ impl StoreClient {
         keys: Blobs<'_>,
         address: Address,
         since: Instant,
+        clients: u32,
         cx: &mut Context<'_>,
     ) -> Result<Progress<Option<Wait>>, Refusal> {
         let (mut keys, mut filing) = match self.unpause() {
             Some(Paused::Filing(at, filing)) => (keys.resume(at), filing),
-            _ => (keys, Filing::new(address, since, keys.len())),
+            _ => (keys, Filing::new(address, since, keys.len()).for_clients(clients)),
         };
         while let Some(key) = keys.next() {
             let filed = self.store.file(&mut filing, key);
@@ -159,7 +165,7 @@ impl StoreClient {
         for shard in first_shard..self.store.shard_count() {
             self.store.visit_shard(shard, |view| {
                 cx.budget.spend(1);
-                keys.extend(view.has_value().then(|| view.key.clone()));
+                keys.extend(view.has_value().then(|| view.key()));
             });
             cx.budget.spend(1);
             if cx.budget.is_spent() {
@@ -200,7 +206,7 @@ impl StoreClient {
             } else if next_shard < self.store.shard_count() {
                 self.store.visit_shard(next_shard, |view| {
                     cx.budget.spend(1);
-                    keys.extend((!view.key.starts_with(spared)).then(|| view.key.clone()));
+                    keys.extend((!view.name().starts_with(spared)).then(|| view.key()));
                 });
                 next_shard += 1;
             } else {
@@ -215,32 +221,54 @@ impl StoreClient {
 
     /// Ends a wait that its client has timed out on. Returns false if the release came first.
     pub fn cancel(&mut self, wait: Wait, cx: &mut Context<'_>) -> bool {
-        cx.effects.parked.push(cx.now - wait.parked_at());
+        cx.note_waits_ended(&wait, 1);
         let departure = self.store.cancel(wait);
         departure.map(|departure| self.depart(departure, true, cx)).is_some()
     }
 
     /// Ends a wait whose client has gone. Returns false if the release came first.
     pub fn abandon(&mut self, wait: Wait, cx: &mut Context<'_>) -> bool {
-        cx.effects.parked.push(cx.now - wait.parked_at());
+        cx.note_waits_ended(&wait, 1);
         wait.abandon().map(|departure| self.depart(departure, false, cx)).is_some()
+    }
+
+    /// As [`Wait::withdraw_others`], for clients that have timed out or gone.
+    pub fn give_up_others(
+        &self,
+        wait: &mut Wait,
+        clients: u32,
+        timed_out: bool,
+        cx: &mut Context<'_>,
+    ) -> u32 {
+        let gone = wait.withdraw_others(clients);
+        cx.note_waits_ended(wait, gone);
+        self.note_given_up(wait, gone, timed_out, cx);
+        gone
     }
 
     /// Ends a wait that nobody has given up on, whether or not it has been released.
     pub fn end_quietly(&mut self, wait: Wait, cx: &mut Context<'_>) {
-        cx.effects.parked.push(cx.now - wait.parked_at());
+        cx.note_waits_ended(&wait, 1);
         self.departures.extend(wait.abandon());
     }
 
-    fn depart(&mut self, departure: Departure, timed_out: bool, cx: &Context<'_>) {
-        let wait = departure.wait();
+    fn depart(&mut self, departure: Departure, timed_out: bool, cx: &mut Context<'_>) {
+        self.note_given_up(departure.wait(), 1, timed_out, cx);
+        self.departures.push(departure);
+    }
+
+    fn note_given_up(&self, wait: &Wait, clients: u32, timed_out: bool, cx: &mut Context<'_>) {
+        if clients == 0 {
+            return;
+        }
         let mut probed = wait.keys().iter().take(MISSING_KEY_PROBES_MAX);
         if let Some(key) = probed.find(|key| !self.store.contains(key)).or(wait.keys().last()) {
             let (waited, is_barrier) = (cx.now - wait.since(), wait.is_barrier());
             let given_up = GivenUp { waited, timed_out, is_barrier };
-            cx.job.incidents().record_given_up(key, given_up, cx.now);
+            let mut incidents = cx.job.incidents();
+            (0..clients).for_each(|_| incidents.record_given_up(key, given_up, cx.now));
+            cx.budget.spend(clients as usize - 1);
         }
-        self.departures.push(departure);
     }
 
     /// Takes given-up waits off their keys. Call it until it is done before serving anything else.

@@ -7,7 +7,7 @@ use muster_wire::Limits;
 
 use super::{Budget, Outbox};
 use crate::jobs::{Job, Refusal};
-use crate::store::{Address, Satisfied, Wakes};
+use crate::store::{Address, Satisfied, Wait, Wakes};
 
 pub struct Context<'a> {
     pub job: &'a Job,
@@ -35,6 +35,11 @@ impl Context<'_> {
     #[inline]
     pub fn wake(&mut self, satisfied: Satisfied) {
         self.budget.spend(satisfied.wake(&mut self.effects.wakes));
+    }
+
+    #[inline]
+    pub fn note_waits_ended(&mut self, wait: &Wait, clients: u32) {
+        self.effects.parked.extend((clients > 0).then(|| (self.now - wait.parked_at(), clients)));
     }
 }
 
@@ -64,8 +69,8 @@ pub fn without_connection<T>(
 pub struct Effects {
     pub wakes: Wakes,
     pub socket: Vec<Effect>,
-    /// How long each wait that has just ended was parked.
-    pub parked: Vec<Duration>,
+    /// How long each wait that has just ended was parked, and how many clients it had.
+    pub parked: Vec<(Duration, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,12 +104,22 @@ pub struct Dial {
 /// How far one call to a session got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// One request is done, or parked. Its `bytes` come off the front of the input.
-    Served { operation: Operation, bytes: usize },
+    /// So many requests are done, or parked. Their `bytes` come off the front of the input.
+    Served { operation: Operation, bytes: usize, requests: u32 },
     /// Nothing more can be done until bytes or a wake-up arrive.
     Idle,
     /// The budget ran out in the middle of something. Call again with the same input.
     Paused,
+    /// What comes next cannot be done while the journal's turn is shared.
+    NeedsWholeTurn,
+}
+
+impl Step {
+    /// One request.
+    #[inline]
+    pub fn served(operation: Operation, bytes: usize) -> Self {
+        Self::Served { operation, bytes, requests: 1 }
+    }
 }
 
 labels! {

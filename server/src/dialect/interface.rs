@@ -47,8 +47,13 @@ pub trait Dialect: Sized {
 
     fn open(cx: &Context<'_>) -> Self;
 
-    /// Serves at most one request.
+    /// Serves at most one request, or several of one kind.
     fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal>;
+
+    /// Whether it can be stepped while other reactors have the journal's turn too.
+    fn can_share_turn(&self) -> bool {
+        false
+    }
 
     /// The reactor has stepped it enough for now, and is about to send its replies.
     fn end_run(&mut self, _cx: &Context<'_>) {}

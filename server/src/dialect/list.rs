@@ -80,6 +80,10 @@ macro_rules! dialects {
                 match self { $(Self::$name(it) => it.can_resume(),)* }
             }
 
+            pub fn can_share_turn(&self) -> bool {
+                match self { $(Self::$name(it) => it.can_share_turn(),)* }
+            }
+
             pub fn detach(&mut self, cx: &Context<'_>) {
                 match self { $(Self::$name(it) => it.detach(cx),)* }
             }

@@ -77,7 +77,7 @@ impl Outbox {
     }
 
     /// What has been put since `mark`, in order.
-    pub fn since(&self, mark: Mark) -> impl Iterator<Item = &[u8]> {
+    pub fn since(&self, mark: Mark) -> impl Iterator<Item = &[u8]> + Clone {
         let (mut from, splices) = (mark.bytes, self.splices.range(mark.splices..));
         let tail = splices.clone().next_back().map_or(from, |(offset, _)| *offset);
         let spliced = splices.flat_map(move |(offset, value)| {

@@ -27,7 +27,7 @@ impl Default for Session {
 }
 
 impl Session {
-    /// Serves at most one request. `input` is every byte that has not been served yet.
+    /// Serves one request, or several alike. `input` is every byte that has not been served yet.
     #[inline]
     pub fn step(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
         match &mut self.0 {
@@ -42,7 +42,7 @@ impl Session {
                 let Some(dialect) = detecting.step(input, cx)? else { return Ok(Step::Idle) };
                 self.0 = State::Speaking((dialect.open)(cx));
                 match dialect.role {
-                    Role::Client => cx.job.client_arrived(),
+                    Role::Client => cx.job.clients_arrived(1),
                     Role::OneRequest => cx.job.client_called(),
                     Role::Link => {}
                 }
@@ -63,6 +63,11 @@ impl Session {
 
     pub fn can_resume(&self) -> bool {
         matches!(&self.0, State::Speaking(dialect) if dialect.can_resume())
+    }
+
+    #[inline]
+    pub fn can_share_turn(&self) -> bool {
+        matches!(&self.0, State::Speaking(dialect) if dialect.can_share_turn())
     }
 
     pub fn has_spoken(&self) -> bool {

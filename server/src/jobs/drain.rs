@@ -8,10 +8,9 @@ use super::{Job, JobError, JobRequest, Registry, Runtime, Summary, Tenant};
 use crate::accounts::Resource;
 
 impl Job {
-    /// Whether it has a connection that is not a relay's link, and so would not follow it in a move.
+    /// Whether it has a connection that cannot resume, and so would not follow it in a move.
     pub fn has_direct_clients(&self) -> bool {
-        let links = self.launchers().links.values().filter(|link| !link.is_broken).count();
-        self.account.used(Resource::Connections) > links as u64
+        self.account.used(Resource::Connections) > self.sessions().linked() as u64
     }
 }
 

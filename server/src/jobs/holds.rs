@@ -60,11 +60,14 @@ impl Holds {
         Ok(())
     }
 
-    pub fn release(&mut self, id: &str) {
-        if self.live.remove(id).is_some() {
+    /// Returns whether there was such a hold.
+    pub fn release(&mut self, id: &str) -> bool {
+        let was_held = self.live.remove(id).is_some();
+        if was_held {
             self.last = Some(HoldEnd::Dropped);
             self.shrink();
         }
+        was_held
     }
 
     pub fn lapse(&mut self, now: Instant) {

@@ -139,9 +139,7 @@ impl Job {
     }
 
     pub fn set_ranks(&self, ranks: u32) {
-        if self.ranks.swap(ranks, Relaxed) != ranks {
-            self.journal.ask_for_checkpoint();
-        }
+        self.ranks.store(ranks, Relaxed);
     }
 
     /// As specified, with `ranks` as it now is.
@@ -168,10 +166,10 @@ impl Job {
         Ok(self.account.charge(Resource::Connections, 1)?)
     }
 
-    pub fn client_arrived(&self) {
+    pub fn clients_arrived(&self, clients: usize) {
         let mut occupancy = self.occupancy.lock();
-        occupancy.clients += 1;
-        occupancy.clients_ever += 1;
+        occupancy.clients += clients;
+        occupancy.clients_ever += clients as u64;
         occupancy.peak = occupancy.peak.max(occupancy.clients);
     }
 
@@ -205,6 +203,11 @@ impl Job {
         }
         occupancy.used = true;
         occupancy.store.clone()
+    }
+
+    /// Whether the next [`Job::open_store`] may replace it.
+    pub fn is_reset_armed(&self) -> bool {
+        self.occupancy.lock().reset_armed
     }
 
     /// The store, for looking at.
@@ -325,11 +328,7 @@ impl Job {
 
 fn has_a_groups_key(store: &Store) -> bool {
     let mut is_found = false;
-    for shard in 0..store.shard_count() {
-        store.visit_shard(shard, |view| {
-            is_found |= GROUP_PREFIXES.iter().any(|prefix| view.key.starts_with(prefix));
-        });
-    }
+    store.visit(|view| is_found |= GROUP_PREFIXES.iter().any(|it| view.name().starts_with(it)));
     is_found
 }
 

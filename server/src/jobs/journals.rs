@@ -7,11 +7,11 @@ use super::live_job::EndReason;
 use super::recovery::RecoveryCounts;
 use super::{Job, JobKey, JobRequest, Registry, Runtime, Summary};
 use crate::accounts::Resource;
-use crate::journal::{Checkpoint, Folder, Follower, JournalFile};
+use crate::journal::{Checkpoint, Folder, Follower, JournalFile, Turn, is_due_for_checkpoint};
 use crate::snapshot::Clock;
 use crate::store::Saver;
 
-/// A checkpoint waits this many rounds of the reactors for a moment between two requests.
+/// The registry waits this many rounds of the reactors for a moment between two requests.
 const TURN_TRIES_MAX: usize = 1000;
 /// After a file could not be written.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
@@ -93,21 +93,35 @@ impl<R: Runtime> Registry<R> {
         job: &Arc<Job>,
         on_blocks: impl Fn() + Send + Sync + 'static,
     ) -> Option<(Checkpoint, Follower)> {
-        job.journal.begin_checkpoint();
+        let turn = self.await_turn(job)?;
         let (clock, table) = (Clock(self.runtime.now()), self.table.lock());
         let terms = table.live.get(&job.key()).filter(|it| Arc::ptr_eq(&it.job, job))?.terms(clock);
         drop(table);
+        let (follower, confirmed) = turn.follow(on_blocks);
+        self.runtime.wake(Vec::new(), confirmed);
+        let saved = terms.save_with(job, Saver::new(job.store(), clock), None).ok()?;
+        Some((Checkpoint { position: job.journal.position(), job: saved }, follower))
+    }
+
+    /// `None` if the job has ended, or stays within one request for long.
+    fn await_turn<'a>(&self, job: &'a Job) -> Option<Turn<'a>> {
         let take_turn = |_| {
             job.journal.take_turn(None).or_else(|| {
                 self.runtime.synchronize();
                 None
             })
         };
-        let turn = (0..TURN_TRIES_MAX).take_while(|_| !job.has_ended()).find_map(take_turn)?;
-        let (follower, confirmed) = turn.follow(on_blocks);
-        self.runtime.wake(Vec::new(), confirmed);
-        let saved = terms.save_with(job, Saver::new(job.store(), clock), None).ok()?;
-        Some((Checkpoint { position: job.journal.position(), job: saved }, follower))
+        (0..TURN_TRIES_MAX).take_while(|_| !job.has_ended()).find_map(take_turn)
+    }
+
+    /// Has the journal's copies take what a call to the job API has recorded, before it is answered.
+    pub(super) fn commit_journal(&self, job: &Job) {
+        let Some(mut turn) = self.await_turn(job) else { return };
+        turn.commit();
+        let position = job.journal.position();
+        drop(turn);
+        self.runtime.wake(Vec::new(), job.journal.flush());
+        self.runtime.await_standby(&|| job.journal.is_confirmed(position) || job.has_ended());
     }
 
     /// The job's standby has everything up to `position`.
@@ -149,8 +163,7 @@ impl<R: Runtime> Registry<R> {
     pub(super) fn renew_journal_files(&self) {
         for job in self.journaled() {
             let since_checkpoint = job.journal.file_bytes_since_checkpoint();
-            if since_checkpoint.is_none_or(|it| job.journal.is_due_for_checkpoint(it, &job.account))
-            {
+            if since_checkpoint.is_none_or(|it| is_due_for_checkpoint(it, &job.account)) {
                 self.renew_file(&job);
             }
         }

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use super::live_job::LiveJob;
 use super::ports::PortUser;
-use super::{Job, Registry, Runtime, Summary};
+use super::request::HOLD_SECONDS;
+use super::{HoldRequest, Job, Registry, Runtime, Summary};
 use crate::journal::{Entry, JournalError, JournalFile, Reader, Recovery};
 use crate::snapshot::{Clock, Unfit};
 
@@ -97,8 +98,8 @@ impl<R: Runtime> Registry<R> {
 
         let now = self.runtime.now();
         let replay = || {
-            let (live_job, _) = self.restore_job(saved, Clock(now), |_, _, _| Ok(()))?;
-            replay(&live_job.job, &mut reader, now)?;
+            let (mut live_job, _) = self.restore_job(saved, Clock(now), |_, _, _| Ok(()))?;
+            replay(&mut live_job, &mut reader, now)?;
             Ok(live_job)
         };
         // Or one journal would keep the server from ever starting.
@@ -153,11 +154,16 @@ impl<R: Runtime> Registry<R> {
     }
 }
 
-fn replay(job: &Job, reader: &mut Reader<impl Read>, now: Instant) -> Result<(), JournalError> {
+fn replay(
+    live_job: &mut LiveJob,
+    reader: &mut Reader<impl Read>,
+    now: Instant,
+) -> Result<(), JournalError> {
+    let LiveJob { job, holds, .. } = live_job;
     let (sessions, mut store) = (job.sessions(), job.store());
     sessions.begin_replay(job, now);
     store.set_replaying(true);
-    reader.replay(|entry| {
+    let apply = |entry: Entry<'_>| {
         let applied = match entry {
             Entry::Arrive { .. } | Entry::Session { .. } => sessions.replay(entry, job, now),
             Entry::Reset => {
@@ -171,10 +177,25 @@ fn replay(job: &Job, reader: &mut Reader<impl Read>, now: Instant) -> Result<(),
                 *recoveries = recoveries.saturating_add(1);
                 Ok(())
             }
+            Entry::HoldTaken { id, ttl_seconds, rank } => {
+                let ttl_seconds = ttl_seconds.min(*HOLD_SECONDS.end());
+                holds
+                    .take(&HoldRequest { id: id.into(), ttl_seconds, rank }, now)
+                    .map_err(Into::into)
+            }
+            Entry::HoldDropped { id } => {
+                holds.release(id);
+                Ok(())
+            }
+            Entry::Ranks(ranks) => {
+                job.set_ranks(ranks);
+                Ok(())
+            }
             _ => store.replay(entry).map_err(Into::into),
         };
         applied.map_err(|refusal| JournalError::Replay(refusal.to_string()))
-    })?;
+    };
+    job.account.defer_during(|| reader.replay(apply))?;
     store.set_replaying(false);
     sessions.finish_replay(job);
     job.allow_for_links();

@@ -23,7 +23,7 @@ use super::{
     Caller, Diagnosis, Job, JobError, JobId, ProtocolStates, Tenant, Tenants, split_full_name,
 };
 use crate::accounts::{Account, OverQuota, Resource};
-use crate::journal::Waiter;
+use crate::journal::{Entry, Waiter};
 use crate::settings::Settings;
 use crate::store::Wakes;
 
@@ -48,6 +48,8 @@ pub trait Runtime {
     fn shed(&self, job: &Job, keeps: u64, cause: OverQuota);
     /// Returns once every reactor has finished the turn that it was in.
     fn synchronize(&self);
+    /// Returns once `has_confirmed`, or when a standby that is alive would have.
+    fn await_standby(&self, _has_confirmed: &dyn Fn() -> bool) {}
     /// `confirmed` are the connections whose replies a journal no longer holds.
     fn wake(&self, wakes: Wakes, confirmed: Vec<Waiter>);
     /// How many connections each reactor has, or `usize::MAX` for one that does not answer.
@@ -72,6 +74,8 @@ pub(super) struct Transaction<'a> {
     pub table: &'a mut JobTable,
     pub now: Instant,
     ended: Vec<(Arc<Job>, Arc<Ended>)>,
+    /// The job whose journal has something to commit.
+    recorded: Option<Arc<Job>>,
 }
 
 impl<R: Runtime> Registry<R> {
@@ -165,24 +169,31 @@ impl<R: Runtime> Registry<R> {
             live_job.expect_launches();
         }
         if let Some(hold) = &request.hold {
-            self.take_hold(live_job, hold, transaction.now)?;
+            transaction.take_hold(&job_key, hold)?;
         }
-        request.options.ranks.into_iter().for_each(|ranks| live_job.job.set_ranks(ranks));
-        live_job.joined_at = Some(transaction.now);
-        Ok(Some(live_job.summary_for(request)))
+        let job = transaction.live_job(&job_key).job.clone();
+        if let Some(ranks) = request.options.ranks.filter(|&ranks| job.ranks() != Some(ranks)) {
+            job.set_ranks(ranks);
+            transaction.record(&job_key, Entry::Ranks(ranks));
+        }
+        transaction.live_job(&job_key).joined_at = Some(transaction.now);
+        Ok(Some(transaction.live_job(&job_key).summary_for(request)))
     }
 
     pub fn hold(&self, target: Target<'_>, hold: &HoldRequest) -> Result<Summary, JobError> {
-        self.with_job(target, |live_job, now| {
-            self.take_hold(live_job, hold, now)?;
-            Ok(live_job.summary())
+        self.transact(|transaction| {
+            let job_key = self.find_live(transaction, target)?;
+            transaction.take_hold(&job_key, hold)?;
+            Ok(transaction.live_job(&job_key).summary())
         })
     }
 
     pub fn release(&self, target: Target<'_>, hold: &str) -> Result<Summary, JobError> {
         self.transact(|transaction| {
             let job_key = transaction.table.find(target)?;
-            transaction.live_job(&job_key).holds.release(hold);
+            if transaction.live_job(&job_key).holds.release(hold) {
+                transaction.record(&job_key, Entry::HoldDropped { id: hold });
+            }
             Ok(self
                 .end_if_due(transaction, &job_key)
                 .unwrap_or_else(|| transaction.live_job(&job_key).summary()))
@@ -190,11 +201,11 @@ impl<R: Runtime> Registry<R> {
     }
 
     pub fn show(&self, target: Target<'_>) -> Result<Summary, JobError> {
-        self.with_job(target, |live_job, _| Ok(live_job.summary()))
+        self.with_job(target, LiveJob::summary)
     }
 
     pub fn credential(&self, target: Target<'_>) -> Result<String, JobError> {
-        self.with_job(target, |live_job, _| Ok(live_job.job.credential()))
+        self.with_job(target, |live_job| live_job.job.credential())
     }
 
     pub fn end(&self, target: Target<'_>) -> Result<Summary, JobError> {
@@ -210,7 +221,7 @@ impl<R: Runtime> Registry<R> {
     }
 
     pub fn diagnose(&self, target: Target<'_>) -> Result<(Summary, StoredDiagnosis), JobError> {
-        match self.with_job(target, |live_job, _| Ok((live_job.summary(), live_job.job.clone()))) {
+        match self.with_job(target, |live_job| (live_job.summary(), live_job.job.clone())) {
             Ok((summary, job)) => Ok((summary, self.examine(&job))),
             Err(JobError::NotFound(message)) => {
                 let ended =
@@ -267,13 +278,18 @@ impl<R: Runtime> Registry<R> {
     /// Runs `work` with the registry locked, and then winds up the jobs that it ended.
     pub(super) fn transact<T>(&self, work: impl FnOnce(&mut Transaction<'_>) -> T) -> T {
         let mut table = self.table.lock();
-        let mut transaction =
-            Transaction { table: &mut table, now: self.runtime.now(), ended: Vec::new() };
+        let mut transaction = Transaction {
+            table: &mut table,
+            now: self.runtime.now(),
+            ended: Vec::new(),
+            recorded: None,
+        };
         let outcome = work(&mut transaction);
-        let ended = transaction.ended;
+        let Transaction { ended, recorded, .. } = transaction;
         self.account.set_limit(Resource::Connections, Some(self.descriptors_left(&table)));
         drop(table);
 
+        recorded.iter().for_each(|job| self.commit_journal(job));
         if !ended.is_empty() {
             self.close_journals(ended.iter().map(|(job, _)| &**job));
             // Before the connections close, while the waits are still there to be seen.
@@ -292,16 +308,24 @@ impl<R: Runtime> Registry<R> {
     fn with_job<T>(
         &self,
         target: Target<'_>,
-        work: impl FnOnce(&mut LiveJob, Instant) -> Result<T, JobError>,
+        work: impl FnOnce(&LiveJob) -> T,
     ) -> Result<T, JobError> {
         self.transact(|transaction| {
-            let mut job_key = transaction.table.find(target)?;
-            if self.end_if_due(transaction, &job_key).is_some() {
-                job_key = transaction.table.find(target)?;
-            }
-            let now = transaction.now;
-            work(transaction.live_job(&job_key), now)
+            let job_key = self.find_live(transaction, target)?;
+            Ok(work(transaction.live_job(&job_key)))
         })
+    }
+
+    fn find_live(
+        &self,
+        transaction: &mut Transaction<'_>,
+        target: Target<'_>,
+    ) -> Result<JobKey, JobError> {
+        let job_key = transaction.table.find(target)?;
+        match self.end_if_due(transaction, &job_key) {
+            Some(_) => transaction.table.find(target),
+            None => Ok(job_key),
+        }
     }
 
     fn examine(&self, job: &Job) -> StoredDiagnosis {
@@ -322,24 +346,6 @@ impl<R: Runtime> Registry<R> {
         let is_ours_alone = |job: &mut Arc<Job>| Arc::strong_count(job) == 1;
         let ended: Vec<_> = self.table.lock().unfreed.extract_if(.., is_ours_alone).collect();
         drop(ended);
-    }
-
-    fn take_hold(
-        &self,
-        live_job: &mut LiveJob,
-        hold: &HoldRequest,
-        now: Instant,
-    ) -> Result<(), JobError> {
-        if live_job.holds.is_repeated_by(hold) {
-            return Err(live_job.rank_taken(hold));
-        }
-        let holds_before = live_job.holds.count();
-        live_job.holds.take(hold, now)?;
-        if live_job.holds.count() > holds_before {
-            live_job.job.journal.ask_for_checkpoint();
-        }
-        live_job.expect_launches();
-        Ok(())
     }
 
     /// Spares a caller the wait for the next sweep.
@@ -377,6 +383,28 @@ impl<R: Runtime> Registry<R> {
 }
 
 impl Transaction<'_> {
+    fn take_hold(&mut self, job_key: &JobKey, hold: &HoldRequest) -> Result<(), JobError> {
+        let (now, live_job) = (self.now, self.live_job(job_key));
+        if live_job.holds.is_repeated_by(hold) {
+            return Err(live_job.rank_taken(hold));
+        }
+        let is_renewal = live_job.holds.live.contains_key(&hold.id);
+        live_job.holds.take(hold, now)?;
+        live_job.expect_launches();
+        let HoldRequest { ref id, ttl_seconds, rank } = *hold;
+        self.record(job_key, Entry::HoldTaken { id, ttl_seconds, rank });
+        // The next sweep commits it, and until then the journal has the hold as it was.
+        self.recorded.take_if(|_| is_renewal);
+        Ok(())
+    }
+
+    /// These entries depend on no others, so the registry's lock is all the order that they need.
+    fn record(&mut self, job_key: &JobKey, entry: Entry<'_>) {
+        let job = self.live_job(job_key).job.clone();
+        job.journal.record(entry);
+        self.recorded = job.journal.is_on().then_some(job);
+    }
+
     fn live_job(&mut self, job_key: &JobKey) -> &mut LiveJob {
         self.table.live.get_mut(job_key).expect("found under this same lock")
     }

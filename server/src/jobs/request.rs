@@ -11,7 +11,7 @@ use super::JobError;
 use crate::settings::JobOptions;
 
 pub const NAME_BYTES_MAX: usize = 128;
-const HOLD_SECONDS: RangeInclusive<u64> = 1..=3600;
+pub(super) const HOLD_SECONDS: RangeInclusive<u64> = 1..=3600;
 /// The options that [`JobRequest::options_replacing`] takes from the attempt before.
 const INHERITED: [&str; 4] = ["networks", "tls", "relay_only", "spread"];
 

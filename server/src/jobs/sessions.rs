@@ -19,7 +19,10 @@ pub trait Sessions {
     /// Readdresses their wake-ups to their connections, and drops those of one that has none.
     fn route(&self, wakes: &mut Wakes);
 
-    /// How many have no link.
+    /// How many have a link.
+    fn linked(&self) -> usize;
+
+    /// How many have none.
     fn broken(&self) -> usize;
 
     /// Ends those whose relays have been away too long.

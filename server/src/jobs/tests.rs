@@ -135,7 +135,7 @@ impl World {
     /// Connects a client, and returns what disconnects it.
     fn connect(&self) -> impl FnOnce() + '_ {
         let job = self.job();
-        job.client_arrived();
+        job.clients_arrived(1);
         move || job.client_left(self.0.runtime.now())
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Block, Journal, JournalFile, Turn, Waiter};
 
@@ -43,7 +43,19 @@ impl Journal {
     /// Passes on what has been committed, as one block. Returns whose replies may now leave.
     #[must_use = "these connections sleep until they are woken"]
     pub fn flush(&self) -> Vec<Waiter> {
-        let mut copies = self.copies.lock();
+        self.flush_to(self.copies.lock())
+    }
+
+    /// `None` if another thread is writing, so that a reactor can do other work meanwhile.
+    #[must_use = "these connections sleep until they are woken"]
+    pub fn try_flush(&self) -> Option<Vec<Waiter>> {
+        if self.buffer.lock().committed == 0 {
+            return Some(Vec::new());
+        }
+        self.copies.try_lock().map(|copies| self.flush_to(copies))
+    }
+
+    fn flush_to(&self, mut copies: MutexGuard<'_, Copies>) -> Vec<Waiter> {
         let Some(block) = self.buffer.lock().take_committed() else { return Vec::new() };
         if let Some(Err(error)) = copies.file.as_mut().map(|file| file.append(&block)) {
             self.drop_file(&mut copies, &error);

@@ -58,6 +58,16 @@ pub enum Entry<'a> {
         #[serde(borrow)]
         change: SessionChange<'a>,
     },
+    // A checkpoint may have these three already.
+    HoldTaken {
+        id: &'a str,
+        ttl_seconds: u64,
+        rank: Option<u32>,
+    },
+    HoldDropped {
+        id: &'a str,
+    },
+    Ranks(u32),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -89,4 +99,23 @@ pub enum SessionChange<'a> {
         frames: &'a [u8],
         is_using_ticket: bool,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_that_the_stored_journal_lacks_keep_their_bytes() {
+        for (entry, bytes) in [
+            (
+                Entry::HoldTaken { id: "h", ttl_seconds: 60, rank: Some(3) },
+                &b"\x0a\x01h\x3c\x01\x03"[..],
+            ),
+            (Entry::HoldDropped { id: "h" }, b"\x0b\x01h"),
+            (Entry::Ranks(300), b"\x0c\xac\x02"),
+        ] {
+            assert_eq!(postcard::to_stdvec(&entry).unwrap(), bytes);
+        }
+    }
 }

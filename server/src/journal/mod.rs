@@ -1,8 +1,8 @@
 //! What has happened to one job, kept so that another process can go on with it.
 //! `docs/journal.md` describes the format and the reasons.
 //!
-//! A connection of a journaled job is served only while it has the job's [`Turn`]. Its changes are
-//! recorded as they are made, and committed when it stops between two requests. Each commit has a
+//! A connection of a journaled job is served only while it has the job's turn, alone or shared. Its
+//! changes are recorded as they are made, and committed between two requests. Each commit has a
 //! position, and the replies written before it are held until the journal's copies have that.
 
 mod block;
@@ -10,10 +10,11 @@ mod copies;
 mod entry;
 mod file;
 mod gate;
+mod turn;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -24,6 +25,8 @@ pub use copies::Follower;
 pub use entry::{Entry, SessionChange};
 pub use file::{Folder, JournalFile};
 use gate::Gate;
+use turn::Turns;
+pub use turn::{KeyTurn, SharedTurn, Turn};
 
 use crate::accounts::{Account, Resource};
 use crate::snapshot::Unfit;
@@ -34,8 +37,6 @@ pub const FORMAT: u32 = 1;
 const SLACK_BYTES: u64 = 1 << 20;
 /// About what one turn of a job writes.
 const SPARE_BYTES_MAX: usize = 128 << 10;
-/// Another reactor's turn is over sooner. A checkpoint's may not be, and other jobs are waiting.
-const TURN_PATIENCE: Duration = Duration::from_millis(1);
 
 /// A reactor, and a connection there.
 pub type Waiter = (u32, u64);
@@ -70,10 +71,7 @@ impl From<io::Error> for JournalError {
 #[derive(Default)]
 pub struct Journal {
     is_on: AtomicBool,
-    /// Something has changed that only a checkpoint has.
-    wants_checkpoint: AtomicBool,
-    /// The connection that has stopped within a request, which no other may interrupt.
-    turn: Mutex<Option<Waiter>>,
+    turns: Turns,
     copies: Mutex<Copies>,
     buffer: Mutex<Buffer>,
     gate: Mutex<Gate>,
@@ -118,6 +116,11 @@ impl Buffer {
         &mut self.bytes
     }
 
+    fn commit(&mut self) {
+        self.committed = self.open().len();
+        self.position += 1;
+    }
+
     /// Spares the next block its fresh pages.
     fn reuse(&mut self, mut spent: Vec<u8>) {
         if self.bytes.is_empty() && spent.capacity() <= SPARE_BYTES_MAX {
@@ -134,12 +137,6 @@ impl Buffer {
         }
         Some(Block::of_entries(self.position, block))
     }
-}
-
-/// The right to read or change a journaled job.
-pub struct Turn<'a> {
-    journal: &'a Journal,
-    unfinished: MutexGuard<'a, Option<Waiter>>,
 }
 
 impl Journal {
@@ -163,33 +160,6 @@ impl Journal {
         self.buffer.lock().position
     }
 
-    #[inline]
-    pub fn record(&self, entry: Entry<'_>) {
-        if self.is_on() {
-            postcard::to_io(&entry, self.buffer.lock().open()).expect("memory takes any entry");
-        }
-    }
-
-    /// `None` while another connection is within a request. `who` is `None` off the reactors.
-    pub fn take_turn(&self, who: Option<Waiter>) -> Option<Turn<'_>> {
-        let unfinished = self.turn.try_lock().or_else(|| self.turn.try_lock_for(TURN_PATIENCE))?;
-        (unfinished.is_none() || *unfinished == who).then_some(Turn { journal: self, unfinished })
-    }
-
-    pub fn is_due_for_checkpoint(&self, bytes_since_checkpoint: u64, account: &Account) -> bool {
-        bytes_since_checkpoint > account.used(Resource::Bytes) + SLACK_BYTES
-            || self.wants_checkpoint.load(SeqCst)
-    }
-
-    pub fn ask_for_checkpoint(&self) {
-        self.wants_checkpoint.store(true, SeqCst);
-    }
-
-    /// Call before anything is read for the checkpoint.
-    pub fn begin_checkpoint(&self) {
-        self.wants_checkpoint.store(false, SeqCst);
-    }
-
     pub fn status(&self) -> MutexGuard<'_, Status> {
         self.status.lock()
     }
@@ -197,6 +167,10 @@ impl Journal {
     pub fn set_standby(&self, url: Option<String>) {
         self.status.lock().standby = url;
     }
+}
+
+pub fn is_due_for_checkpoint(bytes_since_checkpoint: u64, account: &Account) -> bool {
+    bytes_since_checkpoint > account.used(Resource::Bytes) + SLACK_BYTES
 }
 
 impl Status {
@@ -210,33 +184,6 @@ impl Status {
             Self { standby: Some(_), .. } => "standby",
             Self { has_file: true, .. } => "journal",
             _ => muster_api::UNPROTECTED,
-        }
-    }
-}
-
-impl Turn<'_> {
-    /// For a connection that has written replies. Returns the position that they must wait for.
-    ///
-    /// A mere read waits too, since only the standby's answer shows that this server still leads.
-    pub fn hold_replies(&self, of: Waiter) -> u64 {
-        let mut buffer = self.journal.buffer.lock();
-        if !std::mem::replace(&mut buffer.is_awaited, true) {
-            self.journal.wake_at(buffer.position + 1, of);
-        }
-        buffer.position + 1
-    }
-
-    /// Keeps the turn for a connection that has stopped within a request.
-    pub fn pause(mut self, who: Waiter) {
-        *self.unfinished = Some(who);
-    }
-
-    pub fn commit(&mut self) {
-        *self.unfinished = None;
-        let mut buffer = self.journal.buffer.lock();
-        if std::mem::take(&mut buffer.is_awaited) || buffer.bytes.len() > buffer.committed {
-            buffer.committed = buffer.open().len();
-            buffer.position += 1;
         }
     }
 }

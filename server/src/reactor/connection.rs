@@ -275,7 +275,8 @@ impl<P: Platform> Connection<P> {
 
 /// Indexed by [`Token::index`].
 pub struct Connections<P: Platform> {
-    slab: Slab<Connection<P>>,
+    /// Boxed, since copying them all to grow would stall every job.
+    slab: Slab<Box<Connection<P>>>,
     generation: u32,
 }
 
@@ -288,17 +289,17 @@ impl<P: Platform> Connections<P> {
         self.generation = self.generation.wrapping_add(1);
         let entry = self.slab.vacant_entry();
         let token = Token::new(entry.key(), self.generation);
-        entry.insert(make(token))
+        entry.insert(Box::new(make(token)))
     }
 
     pub fn remove(&mut self, index: usize) -> Connection<P> {
-        self.slab.remove(index)
+        *self.slab.remove(index)
     }
 
     /// The connection that `token` names, if it is still there.
     #[inline]
     pub fn find(&mut self, token: Token) -> Option<&mut Connection<P>> {
-        self.slab.get_mut(token.index()).filter(|connection| connection.token == token)
+        self.slab.get_mut(token.index()).map(Box::as_mut).filter(|it| it.token == token)
     }
 
     /// How many connections have come since this one.
@@ -307,11 +308,11 @@ impl<P: Platform> Connections<P> {
     }
 
     pub fn get(&self, index: usize) -> Option<&Connection<P>> {
-        self.slab.get(index)
+        self.slab.get(index).map(Box::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Connection<P>> {
-        self.slab.iter().map(|(_, connection)| connection)
+        self.slab.iter().map(|(_, connection)| &**connection)
     }
 
     pub fn count(&self) -> usize {

@@ -12,6 +12,8 @@ use crate::dialect::Outbox;
 
 /// The most that one send offers the kernel, so that a large reply takes turns with other work.
 pub const SEND_BYTES_MAX: usize = 512 << 10;
+/// The most connections that one listener gives in a turn: about a job's budget of work.
+pub const ACCEPTS_MAX: usize = 64;
 
 pub trait Driver<P: Platform> {
     /// Accepts one batch of connections or more. Ends with [`Events::accept_ended`].

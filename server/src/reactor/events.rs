@@ -28,6 +28,7 @@ impl<P: Platform> Events<P> for Reactor<P> {
 
     fn accepted(&mut self, job_index: usize, socket: P::Socket) -> Flow {
         self.admit(job_index, socket);
+        self.jobs[job_index].accepted += 1;
         let must_wait = self.jobs[job_index].job.account.awaits_room(Resource::Connections);
         if must_wait { Flow::Enough } else { Flow::More }
     }

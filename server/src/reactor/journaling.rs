@@ -1,4 +1,4 @@
-//! Serving a journaled job: one connection at a time, and no reply before the journal has it.
+//! Serving a journaled job: each connection in the job's turn, and no reply before the journal has it.
 
 use std::num::NonZeroU64;
 
@@ -18,6 +18,7 @@ impl<P: Platform> Reactor<P> {
     pub(super) fn in_turn<T>(
         &mut self,
         index: usize,
+        is_shared: bool,
         work: impl FnOnce(&mut Self) -> (T, bool),
     ) -> Option<T> {
         let connection = &self.connections[index];
@@ -32,10 +33,18 @@ impl<P: Platform> Reactor<P> {
             return Some(work(self).0);
         }
         let (journal, who) = (job.journal.clone(), (self.index as u32, connection.token.bits()));
-        let mut turn = journal.take_turn(Some(who))?;
         let written =
             |it: &Self| it.connections[index].output.filling.as_ref().map(|it| it.unsent());
         let written_before = written(self);
+        if is_shared {
+            let turn = journal.share_turn()?;
+            let (outcome, _) = work(self);
+            if let Some(position) = turn.commit((written(self) > written_before).then_some(who)) {
+                self.connections[index].output.held_until = NonZeroU64::new(position);
+            }
+            return Some(outcome);
+        }
+        let mut turn = journal.take_turn(Some(who))?;
         let (outcome, is_within_request) = work(self);
         if written(self) > written_before {
             self.connections[index].output.held_until = NonZeroU64::new(turn.hold_replies(who));
@@ -68,7 +77,9 @@ impl<P: Platform> Reactor<P> {
         if !journal.is_on() {
             return;
         }
-        for waiter @ (reactor, connection) in journal.flush() {
+        let freed = journal.try_flush();
+        self.jobs[job_index].must_flush = freed.is_none();
+        for waiter @ (reactor, connection) in freed.into_iter().flatten() {
             let token = Token::from_bits(connection);
             // TLS is sealed in the connection's own run, where a panic costs only its job.
             let here = self.connections.find(token).filter(|_| reactor as usize == self.index);

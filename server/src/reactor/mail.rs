@@ -14,6 +14,9 @@ use super::{Reactor, Stats};
 use crate::jobs::JobId;
 use crate::store::Address;
 
+/// The wake-ups that a job gets in one turn, since a large barrier frees all its waiters at once.
+const WAKES_PER_TURN_MAX: usize = 1024;
+
 /// Mail that blocks or ends the loop, so that whoever runs the reactor must act on it.
 pub enum Command<P: Platform> {
     Quiesce { quiet: Sender<()>, resume: Receiver<()> },
@@ -99,10 +102,28 @@ impl<P: Platform> Reactor<P> {
         if address.reactor as usize != self.index {
             return self.mail.send(address.reactor as usize, Message::Wake(address));
         }
-        if let Some(connection) = self.connections.find(Token::from_bits(address.connection)) {
-            self.shared.platform.trace(&connection.socket, || Trace::Woken);
-            connection.session.wake(address.tag);
-            self.jobs.enqueue(connection);
+        let Some(connection) = self.connections.find(Token::from_bits(address.connection)) else {
+            return;
+        };
+        let local = &mut self.jobs[connection.job_index];
+        if local.woken >= WAKES_PER_TURN_MAX {
+            local.late_wakes.push_back(address);
+            self.jobs.wake(connection.job_index);
+            return;
+        }
+        local.woken += 1;
+        self.shared.platform.trace(&connection.socket, || Trace::Woken);
+        connection.session.wake(address.tag);
+        self.jobs.enqueue(connection);
+    }
+
+    /// At the start of the job's turn.
+    pub(super) fn deliver_late_wakes(&mut self, job_index: usize) {
+        self.jobs[job_index].woken = 0;
+        for _ in 0..WAKES_PER_TURN_MAX {
+            let late = &mut self.jobs[job_index].late_wakes;
+            let Some(address) = late.pop_front() else { return late.shrink_to_fit() };
+            self.wake(address);
         }
     }
 

@@ -24,6 +24,7 @@ mod mail;
 mod mailbox;
 mod output;
 mod own_ports;
+mod pace;
 mod panics;
 mod platform;
 mod scheduler;
@@ -46,10 +47,11 @@ use muster_wire::Limits;
 
 use buffers::Spares;
 use connection::{Connection, Connections, Receiving};
-use driver::Driver;
+use driver::{ACCEPTS_MAX, Driver};
 pub use handover::PausedReactors;
 pub use health::HealthError;
 use mail::{Command, Mail};
+use pace::Pace;
 use platform::Platform;
 use scheduler::Scheduler;
 use serve::Outcome;
@@ -71,6 +73,9 @@ const BUDGETS_PER_TURN: usize = 4;
 const STREAK_MAX: u32 = 16;
 /// Receives that are tried again in one turn. More would only empty the buffer ring again.
 const RETRIES_PER_TURN_MAX: usize = 256;
+/// A job whose listener has more to give gets this fraction of its budget, since a listen queue that
+/// overflows costs its clients a second.
+const ACCEPTING_DIVISOR: usize = 16;
 /// What opening a connection costs, in the budget's steps.
 const DIAL_STEPS: usize = 300;
 
@@ -85,6 +90,7 @@ struct Reactor<P: Platform> {
     connections: Connections<P>,
     jobs: Scheduler<P>,
     timers: Timers,
+    pace: Pace,
     /// Connections that found the buffer ring empty. They are the first to receive again.
     awaiting_buffers: VecDeque<Token>,
     spares: Spares,
@@ -102,6 +108,7 @@ impl<P: Platform> Reactor<P> {
             connections: Connections::new(),
             jobs: Scheduler::new(),
             timers: Timers::default(),
+            pace: Pace::new(shared.platform.now()),
             awaiting_buffers: VecDeque::new(),
             spares: Spares::default(),
             effects: Effects::default(),
@@ -113,6 +120,11 @@ impl<P: Platform> Reactor<P> {
 
     /// Sleeps until there is something to do, and takes note of all that there is.
     fn collect(&mut self, driver: &mut impl Driver<P>) -> io::Result<Vec<Command<P>>> {
+        if self.pace.is_storm(self.now) && self.time_to_sleep() != Some(Duration::ZERO) {
+            // The last turn's replies leave first.
+            driver.poll(Some(Duration::ZERO), self)?;
+            self.shared.platform.sleep(pace::PAUSE);
+        }
         driver.poll(self.time_to_sleep(), self)?;
         self.fire_timers();
         Ok(self.read_mail())
@@ -154,7 +166,11 @@ impl<P: Platform> Reactor<P> {
     }
 
     fn serve_job(&mut self, driver: &mut impl Driver<P>, job_index: usize, budget: &mut Budget) {
+        self.deliver_late_wakes(job_index);
         let local = &mut self.jobs[job_index];
+        if std::mem::take(&mut local.accepted) >= ACCEPTS_MAX {
+            budget.spend(budget.left() - budget.left().div_ceil(ACCEPTING_DIVISOR));
+        }
         let is_ending = local.ending.is_some();
         if local.listener.as_mut().is_some_and(|it| it.update(driver, job_index, is_ending)) {
             self.shared.own_ports.remove(local.job.spec.address);

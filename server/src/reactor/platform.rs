@@ -19,6 +19,8 @@ pub trait Platform: Sized {
     type Arrivals;
 
     fn now(&self) -> Instant;
+    /// The one call that waits. A simulation has nothing to wait for.
+    fn sleep(&self, _: Duration) {}
 
     /// Starts a connection. A send on the socket waits for it, and reports its failure.
     fn dial(&self, to: SocketAddr) -> io::Result<Self::Socket>;
@@ -56,8 +58,8 @@ pub enum Trace {
     Effect(Effect),
     Refused(Refusal),
     Woken,
-    /// One of its waits has ended, having been parked for this long.
-    Parked(Duration),
+    /// One of its waits has ended, having been parked for this long with so many clients.
+    Parked(Duration, u32),
     /// The driver is given an outbox that holds this much memory.
     Sending {
         footprint: usize,

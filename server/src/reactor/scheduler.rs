@@ -14,6 +14,7 @@ use super::intake::Intake;
 use super::listener::Listener;
 use super::platform::Platform;
 use crate::jobs::{Job, JobId};
+use crate::store::Address;
 
 /// What one reactor has of a job.
 pub struct LocalJob<P: Platform> {
@@ -26,6 +27,14 @@ pub struct LocalJob<P: Platform> {
     pub ready: VecDeque<usize>,
     /// How many turns in a row the first of them has used up.
     pub streak: u32,
+    /// Connections that its listener has given since its last turn.
+    pub accepted: usize,
+    /// Wake-ups that it has had since then.
+    pub woken: usize,
+    /// Those that were too many for one turn.
+    pub late_wakes: VecDeque<Address>,
+    /// Its journal was being written by another thread at the end of its last turn.
+    pub must_flush: bool,
     pub intake: Intake,
     pub dials: Dials,
     /// Set once the job has ended, and dropped with the rest to tell whoever ended it.
@@ -58,6 +67,10 @@ impl<P: Platform> Scheduler<P> {
                 members: BTreeSet::new(),
                 ready: VecDeque::new(),
                 streak: 0,
+                accepted: 0,
+                woken: 0,
+                late_wakes: VecDeque::new(),
+                must_flush: false,
                 intake: Intake::default(),
                 dials: Dials::default(),
                 ending: None,
@@ -110,8 +123,11 @@ impl<P: Platform> Scheduler<P> {
     /// Sends a job with work left to the back of the rotation, and removes one with nothing here.
     pub fn end_turn(&mut self, index: usize) {
         let local = &mut self.slab[index];
-        local.in_rotation =
-            !local.ready.is_empty() || local.dials.can_start() || local.intake.is_limited();
+        local.in_rotation = !local.ready.is_empty()
+            || local.must_flush
+            || !local.late_wakes.is_empty()
+            || local.dials.can_start()
+            || local.intake.is_limited();
         if local.in_rotation {
             self.rotation.push_back(index);
         } else if local.members.is_empty() && local.dials.is_empty() && local.listener.is_none() {

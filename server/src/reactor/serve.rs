@@ -6,7 +6,7 @@ use super::connection::{CloseMode, Connection, InputEnd, Phase, Progress, Receiv
 use super::driver::{Driver, SEND_BYTES_MAX};
 use super::platform::{Platform, Trace};
 use super::tls::Tls;
-use super::{Reactor, Stats};
+use super::{Reactor, Stats, pace};
 use crate::dialect::{Budget, Context, Effect, Privacy, Step};
 use crate::jobs::Refusal;
 use crate::store::Address;
@@ -61,15 +61,26 @@ impl<P: Platform> Reactor<P> {
     }
 
     pub(super) fn serve(&mut self, index: usize, must_yield: bool, budget: &mut Budget) -> Outcome {
-        let had_spoken = self.connections[index].session.has_spoken();
-        let served = self.in_turn(index, |reactor| {
-            reactor.with_session(index, budget, |connection, cx, platform, stats| {
-                let served = serve_requests(connection, must_yield, cx, platform, stats);
-                connection.session.end_run(cx);
-                (served, connection.progress == Progress::Paused)
-            })
-        });
-        let Some(served) = served else { return Outcome::Unfinished };
+        let Connection { session, progress, job_index, .. } = &self.connections[index];
+        let had_spoken = session.has_spoken();
+        let mut is_shared = session.can_share_turn() && *progress != Progress::Paused;
+        if is_shared && self.jobs[*job_index].members.len() >= pace::CONNECTIONS_MIN {
+            self.pace.note_run();
+        }
+        let served = loop {
+            let served = self.in_turn(index, is_shared, |reactor| {
+                reactor.with_session(index, budget, |connection, cx, platform, stats| {
+                    let served = serve_requests(connection, must_yield, cx, platform, stats);
+                    connection.session.end_run(cx);
+                    (served, connection.progress == Progress::Paused)
+                })
+            });
+            match served.map(Result::transpose) {
+                None => return Outcome::Unfinished,
+                Some(None) => is_shared = false,
+                Some(Some(served)) => break served,
+            }
+        };
         let connection = &mut self.connections[index];
         if !had_spoken
             && connection.session.has_spoken()
@@ -109,7 +120,7 @@ impl<P: Platform> Reactor<P> {
     }
 
     pub(super) fn leave(&mut self, index: usize, budget: &mut Budget) -> Outcome {
-        let has_left = self.in_turn(index, |reactor| {
+        let has_left = self.in_turn(index, false, |reactor| {
             reactor.with_session(index, budget, |connection, cx, _, _| {
                 let Connection { session, disconnect, refusal, .. } = connection;
                 let has_left = session.leave(*disconnect, refusal.as_deref(), cx);
@@ -158,7 +169,8 @@ impl<P: Platform> Reactor<P> {
             budget,
             effects: &mut self.effects,
         };
-        let outcome = work(connection, &mut cx, platform, &mut self.stats);
+        let account = &cx.job.account;
+        let outcome = account.defer_during(|| work(connection, &mut cx, platform, &mut self.stats));
         platform.inject_fault(connection.peer);
         self.now = cx.now;
         if cx.effects.wakes.iter().any(|wake| wake.session().is_some()) {
@@ -170,9 +182,9 @@ impl<P: Platform> Reactor<P> {
         } else {
             self.spares.keep(outbox);
         }
-        for parked in self.effects.parked.drain(..) {
-            platform.trace(&connection.socket, || Trace::Parked(parked));
-            self.stats.parked.record(parked);
+        for (parked, clients) in self.effects.parked.drain(..) {
+            platform.trace(&connection.socket, || Trace::Parked(parked, clients));
+            self.stats.parked.record(parked, clients);
         }
         if !self.effects.socket.is_empty() {
             self.carry_out_effects(index);
@@ -214,7 +226,8 @@ impl<P: Platform> Reactor<P> {
             return connection.tls.iter_mut().for_each(|tls| tls.drop_unsent());
         }
         if self.is_held(index) {
-            return;
+            // The journal's flush sends them all once the budget is spent, so they count now.
+            return budget.spend(SEND_STEPS);
         }
         let connection = &mut self.connections[index];
         let Some(outbox) = connection.next_send(&mut self.spares) else { return };
@@ -268,13 +281,14 @@ impl<P: Platform> Reactor<P> {
 }
 
 /// Steps the session until it is idle, the peer is too far behind, or the budget is spent.
+/// Returns `None` if it needs the whole of the journal's turn to go on.
 fn serve_requests<P: Platform>(
     connection: &mut Connection<P>,
     must_yield: bool,
     cx: &mut Context<'_>,
     platform: &P,
     stats: &mut Stats,
-) -> Result<Outcome, Refusal> {
+) -> Result<Option<Outcome>, Refusal> {
     let mut requests = 0;
     let outcome = loop {
         if connection.output.is_closed {
@@ -283,30 +297,31 @@ fn serve_requests<P: Platform>(
             && connection.is_backed_up(cx.outbox.unsent())
         {
             connection.progress = Progress::Runnable;
-            break Ok(Outcome::Done);
+            break Ok(Some(Outcome::Done));
         }
         let step = step(connection, cx);
         connection.progress = match step {
             Ok(Step::Paused) => Progress::Paused,
             Ok(Step::Idle) => Progress::NeedsInput,
-            Ok(Step::Served { .. }) | Err(_) => Progress::Runnable,
+            Ok(Step::Served { .. } | Step::NeedsWholeTurn) | Err(_) => Progress::Runnable,
         };
         match step {
-            Ok(Step::Served { operation, bytes }) => {
+            Ok(Step::Served { operation, bytes, requests: served }) => {
                 connection.input().consume(bytes);
-                requests += 1;
+                requests += u64::from(served);
                 cx.now = platform.now();
-                stats.served[operation as usize].record(cx.now - connection.received_at);
+                stats.served[operation as usize].record(cx.now - connection.received_at, served);
                 cx.budget.spend(2);
                 cx.budget.spend_on_bytes(bytes);
             }
-            Ok(Step::Idle) => break Ok(Outcome::Done),
-            Ok(Step::Paused) => break Ok(Outcome::Unfinished),
+            Ok(Step::Idle) => break Ok(Some(Outcome::Done)),
+            Ok(Step::Paused) => break Ok(Some(Outcome::Unfinished)),
+            Ok(Step::NeedsWholeTurn) => break Ok(None),
             Err(refusal) => break Err(refusal),
         }
         match connection.input().unserved() {
-            [_, ..] if must_yield => break Ok(Outcome::Yielded),
-            [_, ..] if cx.budget.is_spent() => break Ok(Outcome::Unfinished),
+            [_, ..] if must_yield => break Ok(Some(Outcome::Yielded)),
+            [_, ..] if cx.budget.is_spent() => break Ok(Some(Outcome::Unfinished)),
             _ => {}
         }
     };

@@ -31,8 +31,9 @@ impl<P: Platform> Shared<P> {
     /// A small job stays at home, where its requests are served in the order of their arrival and
     /// no wake-up crosses cores. A large one needs the cores more.
     pub fn is_spread(&self, job: &Job) -> bool {
-        job.spec.options.spread
-            && job.account.used(Resource::Connections) > self.spread_after as u64
+        let ranks = job.ranks().map_or_else(|| job.clients(), u64::from);
+        let size = ranks.max(job.account.used(Resource::Connections));
+        job.spec.options.spread && size > self.spread_after as u64
     }
 
     /// Has the job's home reactor accept on `listener`.

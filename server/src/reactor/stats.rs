@@ -19,12 +19,12 @@ pub struct Durations {
 
 impl Durations {
     #[inline]
-    pub fn record(&mut self, duration: Duration) {
+    pub fn record(&mut self, duration: Duration, times: u32) {
         // Rounded up, so that a sample is never counted under a bound that it exceeded.
         let microseconds =
             duration.as_secs() * 1_000_000 + u64::from(duration.subsec_nanos().div_ceil(1000));
-        self.histogram().saturating_record(microseconds);
-        self.total = self.total.saturating_add(duration);
+        self.histogram().saturating_record_n(microseconds, times.into());
+        self.total = self.total.saturating_add(duration.saturating_mul(times));
     }
 
     fn histogram(&mut self) -> &mut Histogram<u64> {

@@ -231,6 +231,13 @@ impl Runtime for Reactors {
         self.shared.synchronize().recv_timeout(ANSWER_TIMEOUT).ok();
     }
 
+    fn await_standby(&self, has_confirmed: &dyn Fn() -> bool) {
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        while !has_confirmed() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+
     fn wake(&self, wakes: Wakes, confirmed: Vec<Waiter>) {
         self.shared.wake(wakes, confirmed);
     }

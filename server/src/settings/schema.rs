@@ -70,7 +70,7 @@ pub struct Settings {
     /// Check that the host can take this many ranks at once. Not a limit
     #[arg(long, value_name = "N", default_value = "1024", value_parser = count(1..=u32::MAX))]
     pub expect_ranks: u32,
-    /// Spread a job over all reactors once it has this many connections
+    /// Spread a job over all reactors once it has more ranks or connections than this
     #[arg(long, value_name = "N", default_value = "256", value_parser = count(0..=usize::MAX))]
     pub spread_after: usize,
 

@@ -18,8 +18,21 @@ pub struct Store {
     /// The names that waits refer to.
     pub awaited: Vec<Bytes>,
     pub entries: Vec<Entry>,
+    /// Runs of [`PackedEntry`] in postcard's encoding, for the keys that are not in `entries`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub packed: Vec<Bytes>,
     /// The version that a new key starts from.
     pub version_floor: u64,
+}
+
+/// A small value and nothing else, as nearly all keys have. Its fields go by their order.
+#[derive(Serialize, Deserialize)]
+pub struct PackedEntry<'a> {
+    #[serde(with = "serde_bytes")]
+    pub key: &'a [u8],
+    #[serde(with = "serde_bytes")]
+    pub value: &'a [u8],
+    pub version: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,7 +59,7 @@ pub struct Barrier {
 }
 
 /// One that no entry lists has been released, and its client has yet to be told.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Wait {
     pub number: WaitNumber,
     /// Those that were missing when it began.
@@ -54,4 +67,15 @@ pub struct Wait {
     pub arrival_version: Option<u64>,
     pub since: Moment,
     pub parked_at: Moment,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packed_entry_keeps_its_bytes() {
+        let entry = PackedEntry { key: b"key", value: b"v", version: 300 };
+        assert_eq!(postcard::to_stdvec(&entry).unwrap(), b"\x03key\x01v\xac\x02");
+    }
 }

@@ -22,8 +22,8 @@ impl Store {
         since: Instant,
     ) -> Result<Arrival, StoreError> {
         // Paid for first, so that an arrival that is refused is not counted.
-        let mut wait = Wait::new(self, address, since, 1)?;
-        self.update(key, |key, entry| {
+        let mut wait = Wait::new(self, address, since, 1, 1)?;
+        self.update(key, |name, entry| {
             let arrived = self.count(entry, 1)?;
             let wait_id = address.session().map(|link_id| (link_id, address.tag));
             self.journal.record(Entry::Arrive { key, world_size, wait: wait_id });
@@ -47,7 +47,7 @@ impl Store {
             barrier.world_size = world_size;
             barrier.arrivals.push(wait.waiter.clone());
             wait.waiter.claim.filed(1);
-            wait.keys.push(key.clone());
+            wait.keys.push(name.share());
             wait.arrival_version = Some(version);
             Ok(Arrival::Parked(wait))
         })

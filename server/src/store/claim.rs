@@ -1,4 +1,4 @@
-//! The one atomic that decides how a wait ends.
+//! The atomics that decide how a wait ends, for each of its clients.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -10,8 +10,14 @@ const ABANDONED: u32 = 1 << 31;
 pub const KEYS_MAX: u32 = 1 << 30;
 
 /// A countdown of missing keys that either reaches zero or is abandoned, never both.
+///
+/// A merged wait has other clients beside its last. They go with the countdown, unless they have
+/// been taken off one at a time, by a queue's items or by the wait's owner.
 #[derive(Debug)]
-pub struct Claim(AtomicU32);
+pub struct Claim {
+    missing: AtomicU32,
+    others: AtomicU32,
+}
 
 /// What the arrival of one key did to a wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +31,27 @@ pub enum Tick {
 }
 
 impl Claim {
-    pub fn filing() -> Self {
-        Self(AtomicU32::new(KEYS_MAX))
+    pub fn filing(others: u32) -> Self {
+        Self { missing: AtomicU32::new(KEYS_MAX), others: AtomicU32::new(others) }
+    }
+
+    pub fn others(&self) -> u32 {
+        self.others.load(Acquire)
+    }
+
+    /// Takes one of the other clients off. Returns false if there is none.
+    pub fn take_other(&self) -> bool {
+        self.others.fetch_update(AcqRel, Acquire, |others| others.checked_sub(1)).is_ok()
+    }
+
+    /// Takes off all but `kept` of the other clients, and returns how many there were.
+    pub fn keep_others(&self, kept: u32) -> u32 {
+        self.others.fetch_min(kept, AcqRel)
+    }
+
+    /// For a queue's item, in place of a tick that would release every client.
+    pub fn release_other(&self) -> bool {
+        self.missing.load(Acquire) == 1 && self.take_other()
     }
 
     /// Ends the filing, which listed this wait on `keys` keys. Writers may have ticked them all
@@ -42,7 +67,7 @@ impl Claim {
     }
 
     fn count_down(&self, by: u32) -> Tick {
-        match self.0.fetch_sub(by, AcqRel) {
+        match self.missing.fetch_sub(by, AcqRel) {
             before if before & ABANDONED != 0 => Tick::Lost,
             before if before == by => Tick::Released,
             _ => Tick::Counted,
@@ -51,14 +76,14 @@ impl Claim {
 
     /// Returns false if the release came first. Only the wait's owner calls this, and only once.
     pub fn abandon(&self) -> bool {
-        self.0.fetch_or(ABANDONED, AcqRel) != 0
+        self.missing.fetch_or(ABANDONED, AcqRel) != 0
     }
 
     pub fn is_released(&self) -> bool {
-        self.0.load(Acquire) == 0
+        self.missing.load(Acquire) == 0
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.0.load(Acquire) & ABANDONED != 0
+        self.missing.load(Acquire) & ABANDONED != 0
     }
 }

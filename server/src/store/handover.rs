@@ -3,18 +3,23 @@
 //! In both directions the connections come first, with their waits and replies. The keys follow,
 //! and list those waits in the order that they had.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ahash::HashMap;
 
 use super::entry::{Barrier, Entry, Traffic};
+use super::map::Slot;
 use super::queue::ITEM_BYTES;
 use super::waiter::{WaitList, Waiter};
 use super::{Address, Key, Store, StoreError, Value, Wait};
 use crate::accounts::{OverQuota, Resource};
 use crate::snapshot::{self as saved, Bytes, Clock, Unfit};
+
+/// Up to here, copying a key and its value takes no more memory than describing them would.
+const PACKED_ENTRY_BYTES_MAX: usize = 256;
+const PACKED_RUN_BYTES: usize = 64 << 10;
 
 /// Only a failover meets this. A server that is starting has no limit in force yet.
 impl From<OverQuota> for Unfit {
@@ -40,13 +45,15 @@ pub struct Saver {
     shared_values: HashMap<usize, saved::ValueIndex>,
     awaited: Vec<Bytes>,
     awaited_keys: HashMap<usize, saved::KeyIndex>,
-    waits: HashMap<usize, saved::WaitNumber>,
+    /// The numbers of each waiter's clients that are parked.
+    waits: HashMap<usize, Range<saved::WaitNumber>>,
+    next_wait: saved::WaitNumber,
 }
 
 impl Saver {
     pub fn new(store: Arc<Store>, clock: Clock) -> Self {
         let (values, awaited, shared_values, awaited_keys, waits) = Default::default();
-        Self { clock, store, values, shared_values, awaited, awaited_keys, waits }
+        Self { clock, store, values, shared_values, awaited, awaited_keys, waits, next_wait: 0 }
     }
 
     /// A reply's value may be only the start of what is saved, if it has been appended to since.
@@ -73,11 +80,14 @@ impl Saver {
         Some(saved::Retry { key: self.key(key), since: self.clock.save(*since) })
     }
 
+    /// For a wait of one client.
     pub fn wait(&mut self, wait: &Wait) -> saved::Wait {
-        let Wait { waiter, keys, arrival_version, parked_at, bytes: _, _counted } = wait;
+        let Wait { waiter, keys, arrival_version, parked_at, bytes: _, clients: _, age: _ } = wait;
         let Waiter { claim: _, address: _, since, may_need_other_keys: _ } = &**waiter;
-        let number = self.waits.len();
-        self.waits.insert(Arc::as_ptr(waiter).addr(), number);
+        let number = self.next_wait;
+        self.next_wait += wait.clients() as usize;
+        let parked = number + wait.released_clients() as usize..self.next_wait;
+        self.waits.insert(Arc::as_ptr(waiter).addr(), parked);
         saved::Wait {
             number,
             keys: keys.iter().map(|key| self.key(key)).collect(),
@@ -87,16 +97,28 @@ impl Saver {
         }
     }
 
-    pub fn finish(mut self) -> saved::Store {
-        let store = self.store.clone();
-        let Store { map, value_count: _, version_floor, account: _, journal: _, is_replaying: _ } =
-            &*store;
-        let entries = map.iter().map(|slot| self.entry(slot.key(), slot.value())).collect();
-        let version_floor = version_floor.load(Relaxed);
-        saved::Store { values: self.values, awaited: self.awaited, entries, version_floor }
+    /// It is stored as a wait for each client.
+    pub fn merged_wait(&mut self, wait: &Wait) -> Vec<saved::Wait> {
+        let first = self.wait(wait);
+        (first.number..self.next_wait)
+            .map(|number| saved::Wait { number, ..first.clone() })
+            .collect()
     }
 
-    fn entry(&mut self, key: &Key, entry: &Entry) -> saved::Entry {
+    pub fn finish(mut self) -> saved::Store {
+        let store = self.store.clone();
+        let Store { map, ages: _, account: _, journal: _, is_replaying: _ } = &*store;
+        let (mut entries, mut runs, mut version_floor) = (Vec::new(), Vec::new(), 0);
+        for shard in map.shards.iter().map(|shard| shard.read()) {
+            let unpacked = shard.slots().filter(|slot| !pack(slot, &mut runs));
+            entries.extend(unpacked.map(|slot| self.entry(&slot.name, &slot.entry)));
+            version_floor = shard.version_floor.max(version_floor);
+        }
+        let packed = runs.into_iter().map(Bytes::from).collect();
+        saved::Store { values: self.values, awaited: self.awaited, entries, packed, version_floor }
+    }
+
+    fn entry(&mut self, key: &[u8], entry: &Entry) -> saved::Entry {
         let Entry { value, version, traffic } = entry;
         let no_traffic = Traffic::default();
         let Traffic { queue, waiters, barrier } = traffic.as_deref().unwrap_or(&no_traffic);
@@ -116,9 +138,24 @@ impl Saver {
     }
 
     fn list(&self, list: &WaitList) -> Vec<saved::WaitNumber> {
-        let number = |waiter: &Waiter| self.waits.get(&std::ptr::from_ref(waiter).addr()).copied();
-        list.parked().filter_map(number).collect()
+        let number = |waiter: &Waiter| self.waits.get(&std::ptr::from_ref(waiter).addr()).cloned();
+        list.parked().filter_map(number).flatten().collect()
     }
+}
+
+/// Returns false if it needs a full entry.
+fn pack(Slot { name, entry }: &Slot, runs: &mut Vec<Vec<u8>>) -> bool {
+    let &Entry { value: Some(ref value), version, traffic: None } = entry else { return false };
+    if name.len() + value.len() > PACKED_ENTRY_BYTES_MAX || !value.is_unique() {
+        return false;
+    }
+    if runs.last().is_none_or(|run| run.len() + 2 * PACKED_ENTRY_BYTES_MAX > PACKED_RUN_BYTES) {
+        // The first grows from nothing, since most jobs are small.
+        runs.push(Vec::with_capacity(if runs.is_empty() { 0 } else { PACKED_RUN_BYTES }));
+    }
+    let (packed, run) = (saved::PackedEntry { key: name, value, version }, runs.len() - 1);
+    postcard::to_io(&packed, &mut runs[run]).expect("memory takes any entry");
+    true
 }
 
 pub struct Loader {
@@ -127,19 +164,27 @@ pub struct Loader {
     values: Vec<Value>,
     awaited: Vec<Key>,
     entries: Vec<saved::Entry>,
-    /// Each with the number of keys that list it.
-    waits: HashMap<saved::WaitNumber, (Arc<Waiter>, u32)>,
+    packed: Vec<Bytes>,
+    waits: HashMap<saved::WaitNumber, LoadedClient>,
+}
+
+struct LoadedClient {
+    waiter: Arc<Waiter>,
+    /// A merged wait is listed on the keys of its last client.
+    is_last: bool,
+    /// How many keys list this client.
+    listings: u32,
 }
 
 impl Loader {
     /// `store` must be empty.
     pub fn new(store: Arc<Store>, from: saved::Store, clock: Clock) -> Result<Self, Unfit> {
-        let saved::Store { values, awaited, entries, version_floor } = from;
-        store.version_floor.store(version_floor, Relaxed);
+        let saved::Store { values, awaited, entries, packed, version_floor } = from;
+        store.map.shards.iter().for_each(|it| it.write().version_floor = version_floor);
         let values = values.into_iter().map(|bytes| Value::new(&bytes, &store.account));
         let values = values.collect::<Result<_, _>>()?;
         let awaited = awaited.iter().map(|key| Key::from(&key[..])).collect();
-        Ok(Self { clock, store, values, awaited, entries, waits: HashMap::default() })
+        Ok(Self { clock, store, values, awaited, entries, packed, waits: HashMap::default() })
     }
 
     pub fn value(&self, index: saved::ValueIndex) -> Result<Value, Unfit> {
@@ -155,25 +200,51 @@ impl Loader {
     }
 
     pub fn wait(&mut self, from: saved::Wait, address: Address) -> Result<Wait, Unfit> {
-        let saved::Wait { number, keys, arrival_version, since, parked_at } = from;
-        let mut wait = Wait::new(&self.store, address, self.clock.load(since), keys.len())?;
+        self.merged_wait(vec![from], address)
+    }
+
+    pub fn merged_wait(&mut self, from: Vec<saved::Wait>, address: Address) -> Result<Wait, Unfit> {
+        let numbers = Vec::from_iter(from.iter().map(|client| client.number));
+        let saved::Wait { number: last, keys, arrival_version, since, parked_at } =
+            from.into_iter().next_back().ok_or(Unfit("a wait has no client"))?;
+        let (since, clients) = (self.clock.load(since), numbers.len() as u32);
+        let mut wait = Wait::new(&self.store, address, since, keys.len(), clients)?;
         for key in keys {
             wait.keys.push(self.key(key)?);
         }
         wait.arrival_version = arrival_version;
         wait.set_parked_at(self.clock.load(parked_at));
-        match self.waits.insert(number, (wait.waiter.clone(), 0)) {
-            None => Ok(wait),
-            Some(_) => Err(Unfit("two waits have one number")),
+        for number in numbers {
+            let (waiter, is_last) = (wait.waiter.clone(), number == last);
+            if self.waits.insert(number, LoadedClient { waiter, is_last, listings: 0 }).is_some() {
+                return Err(Unfit("two waits have one number"));
+            }
         }
+        Ok(wait)
     }
 
     pub fn finish(mut self) -> Result<(), Unfit> {
-        for entry in std::mem::take(&mut self.entries) {
-            self.entry(entry)?;
+        self.store.account.clone().defer_during(|| {
+            std::mem::take(&mut self.entries).into_iter().try_for_each(|it| self.entry(it))?;
+            std::mem::take(&mut self.packed).into_iter().try_for_each(|run| self.unpack(&run))
+        })?;
+        for LoadedClient { waiter, is_last, listings } in self.waits.into_values() {
+            if is_last {
+                waiter.claim.filed(listings);
+            } else if listings == 0 {
+                waiter.claim.take_other();
+            }
         }
-        for (waiter, listings) in self.waits.into_values() {
-            waiter.claim.filed(listings);
+        Ok(())
+    }
+
+    fn unpack(&self, mut run: &[u8]) -> Result<(), Unfit> {
+        while !run.is_empty() {
+            let (saved::PackedEntry { key, value, version }, rest) =
+                postcard::take_from_bytes(run).or(Err(Unfit("its packed keys are garbled")))?;
+            let value = Some(Value::new(value, &self.store.account)?);
+            self.insert(key, Entry { value, version, traffic: None })?;
+            run = rest;
         }
         Ok(())
     }
@@ -191,26 +262,29 @@ impl Loader {
                 Some(Box::new(Barrier { arrivals, world_size, first_version, replaced_version }));
         }
 
-        let (store, items) = (&self.store, traffic.queue.len());
-        store
-            .account
-            .take(Resource::Keys, usize::from(value.is_some()) + usize::from(items > 0))?;
-        store.account.take(Resource::Bytes, items * ITEM_BYTES)?;
-        store.value_count.fetch_add(usize::from(value.is_some()), Relaxed);
-        let is_busy = items > 0 || !traffic.waiters.is_empty() || traffic.barrier.is_some();
-        let restored = Entry { value, version, traffic: is_busy.then(|| Box::new(traffic)) };
+        let is_busy =
+            !traffic.queue.is_empty() || !traffic.waiters.is_empty() || traffic.barrier.is_some();
+        self.insert(&key, Entry { value, version, traffic: is_busy.then(|| Box::new(traffic)) })
+    }
+
+    fn insert(&self, key: &[u8], restored: Entry) -> Result<(), Unfit> {
+        let (account, items) = (&self.store.account, restored.queue_len());
+        let keys = usize::from(restored.value.is_some()) + usize::from(items > 0);
+        account.take(Resource::Keys, keys)?;
+        account.take(Resource::Bytes, items * ITEM_BYTES)?;
         let was_vacant: Result<_, StoreError> =
-            store.update(&key, |_, entry| Ok(std::mem::replace(entry, restored).is_vacant()));
+            self.store.update(key, |_, entry| Ok(std::mem::replace(entry, restored).is_vacant()));
         if was_vacant == Ok(true) { Ok(()) } else { Err(Unfit("a key is there twice")) }
     }
 
     fn list(&mut self, numbers: Vec<saved::WaitNumber>) -> Result<WaitList, Unfit> {
         let mut list = WaitList::default();
         for number in numbers {
-            let (waiter, listings) =
-                self.waits.get_mut(&number).ok_or(Unfit("a wait is missing"))?;
-            *listings += 1;
-            list.push(waiter.clone());
+            let client = self.waits.get_mut(&number).ok_or(Unfit("a wait is missing"))?;
+            client.listings += 1;
+            if client.is_last {
+                list.push(client.waiter.clone());
+            }
         }
         Ok(list)
     }

@@ -1,4 +1,4 @@
-//! A key's name: one allocation behind one word, which waits share with the map.
+//! A key's name: in the map's own slot if it is short, and else one allocation that waits share.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -7,8 +7,57 @@ use std::ops::Deref;
 
 use triomphe::ThinArc;
 
+/// Keeps a [`Name`] at 32 bytes.
+const INLINE_BYTES_MAX: usize = 30;
+
 #[derive(Clone)]
 pub struct Key(ThinArc<(), u8>);
+
+/// A key as the map holds it.
+pub(super) enum Name {
+    Inline { length: u8, bytes: [u8; INLINE_BYTES_MAX] },
+    Shared(Key),
+}
+
+impl Name {
+    pub fn to_key(&self) -> Key {
+        match self {
+            Self::Inline { .. } => Key::from(&**self),
+            Self::Shared(key) => key.clone(),
+        }
+    }
+
+    /// Gives all who ask the same allocation.
+    pub fn share(&mut self) -> Key {
+        let key = self.to_key();
+        if let Self::Inline { .. } = self {
+            *self = Self::Shared(key.clone());
+        }
+        key
+    }
+}
+
+impl From<&[u8]> for Name {
+    #[inline]
+    fn from(name: &[u8]) -> Self {
+        let mut bytes = [0; INLINE_BYTES_MAX];
+        let Some(front) = bytes.get_mut(..name.len()) else { return Self::Shared(name.into()) };
+        front.copy_from_slice(name);
+        Self::Inline { length: name.len() as u8, bytes }
+    }
+}
+
+impl Deref for Name {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline { length, bytes } => &bytes[..usize::from(*length)],
+            Self::Shared(key) => key,
+        }
+    }
+}
 
 #[cfg(test)]
 impl Key {

@@ -1,8 +1,9 @@
 //! One job's keys and waits, shared by all reactors. It knows no protocol and no socket.
 //!
-//! Each method locks one shard of the map and never two, so each key is linearizable. A method
+//! A method that is about one key locks its shard, so each key is linearizable. A method
 //! that can release waiters returns them, and the caller wakes them with no lock held.
 
+mod ages;
 mod append_only;
 mod barrier;
 mod claim;
@@ -10,6 +11,7 @@ mod counter;
 mod entry;
 mod handover;
 mod key;
+mod map;
 mod queue;
 mod replay;
 mod retired;
@@ -22,17 +24,18 @@ mod wait;
 mod waiter;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::AtomicBool;
 
-use dashmap::DashMap;
-
+use ages::Ages;
 pub use barrier::Arrival;
 use entry::Entry;
 pub use handover::{Loader, Saver};
 pub use key::Key;
+use key::Name;
+pub use map::stem;
+use map::{Hashed, Map, Shard, Slot};
 pub use retired::Retired;
-pub use survey::{BarrierView, Parked};
+pub use survey::{BarrierView, KeyView, Parked};
 pub use value::Value;
 pub use values::Swap;
 pub use wait::{Departure, Filing, Wait};
@@ -41,18 +44,12 @@ pub use waiter::{Address, Satisfied, Wakes};
 use crate::accounts::{Account, OverQuota, Resource};
 use crate::journal::Journal;
 
-/// A shard is also the unit of rehashing and of listing, so even a host with few cores wants
-/// enough of them to keep those short.
-const SHARDS_MIN: usize = 32;
-/// An entry's slot in a half-full table, its key's header, and its box of waiters or items.
+/// An entry's slot, the room around it, its key's header, and its box of waiters or items.
 const ENTRY_BYTES: usize = 256;
 
 fn entry_bytes(key_bytes: usize) -> usize {
     ENTRY_BYTES + crate::allocator::resident_bytes(key_bytes)
 }
-/// A shard's table may keep this many slots unpaid for, so that a key that comes and goes does not
-/// resize it.
-const SLOTS_KEPT: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
@@ -67,12 +64,8 @@ pub enum StoreError {
 }
 
 pub struct Store {
-    /// Clients choose the keys, so the hasher is randomly keyed.
-    map: DashMap<Key, Entry, ahash::RandomState>,
-    value_count: AtomicUsize,
-    /// The highest version of any removed entry. New entries start here, so that a key's version
-    /// keeps rising through a delete, without a counter that every write would contend for.
-    version_floor: AtomicU64,
+    map: Map,
+    ages: Arc<Ages>,
     account: Arc<Account>,
     /// The job's. Each change goes to it under the key's lock.
     journal: Arc<Journal>,
@@ -87,11 +80,9 @@ impl Store {
     }
 
     pub fn with_journal(account: Arc<Account>, reactors: usize, journal: Arc<Journal>) -> Self {
-        let shards = (reactors * 4).next_power_of_two().max(SHARDS_MIN);
         Self {
-            map: DashMap::with_hasher_and_shard_amount(ahash::RandomState::new(), shards),
-            value_count: AtomicUsize::new(0),
-            version_floor: AtomicU64::new(0),
+            map: Map::new(reactors),
+            ages: Arc::default(),
             account,
             journal,
             is_replaying: AtomicBool::new(false),
@@ -100,7 +91,15 @@ impl Store {
 
     /// Whether `key` has a value or a queue with items in it.
     pub fn contains(&self, key: &[u8]) -> bool {
-        self.map.get(key).is_some_and(|entry| entry.is_present())
+        self.look(key, |entry| entry.is_some_and(Entry::is_present))
+    }
+
+    /// Shows `reader` the key's entry, under its lock.
+    #[inline]
+    fn look<T>(&self, key: &[u8], reader: impl FnOnce(Option<&Entry>) -> T) -> T {
+        let key = self.map.hash(key);
+        let shard = self.map.shards[key.shard].read();
+        reader(shard.find(key).map(|at| &shard.slot(at).entry))
     }
 
     /// Runs `change` on the key's entry, under its lock, making the entry if there is none.
@@ -108,63 +107,63 @@ impl Store {
     fn update<T>(
         &self,
         key: &[u8],
-        change: impl FnOnce(&Key, &mut Entry) -> Result<T, StoreError>,
+        change: impl FnOnce(&mut Name, &mut Entry) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        // Only an owned key can make an entry, so look first and spare the allocation.
-        let mut slot = match self.map.get_mut(key) {
-            Some(slot) => slot,
-            None => self.map.entry(Key::from(key)).or_try_insert_with(|| {
-                self.account.take(Resource::Bytes, entry_bytes(key.len()))?;
-                Ok::<_, OverQuota>(Entry::new(self.version_floor.load(Relaxed)))
-            })?,
+        let key = self.map.hash(key);
+        let mut shard = self.map.shards[key.shard].write();
+        let at = match shard.find(key) {
+            Some(at) => at,
+            None => {
+                self.account.take(Resource::Bytes, entry_bytes(key.name.len()))?;
+                shard.insert(key, &self.map)
+            }
         };
-        let (name, entry) = slot.pair_mut();
-        let outcome = change(name, entry);
-        self.unlock(slot, key);
-        outcome
+        self.change(&mut shard, key, at, change)
     }
 
     /// Like [`Store::update`], but does nothing for a key that has no entry.
     fn update_existing<T>(&self, key: &[u8], change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        let mut slot = self.map.get_mut(key)?;
-        let outcome = change(&mut slot);
-        self.unlock(slot, key);
-        Some(outcome)
+        let key = self.map.hash(key);
+        let mut shard = self.map.shards[key.shard].write();
+        let at = shard.find(key)?;
+        Some(self.change(&mut shard, key, at, |_, entry| change(entry)))
     }
 
-    /// Lets go of an entry, and removes it if nothing is left in it.
+    /// Removes the entry if nothing is left in it.
     #[inline]
-    fn unlock(&self, mut slot: dashmap::mapref::one::RefMut<'_, Key, Entry>, key: &[u8]) {
-        slot.tidy();
-        if !slot.is_vacant() {
-            return;
+    fn change<T>(
+        &self,
+        shard: &mut Shard,
+        key: Hashed<'_>,
+        at: usize,
+        change: impl FnOnce(&mut Name, &mut Entry) -> T,
+    ) -> T {
+        let Slot { name, entry } = shard.slot_mut(at);
+        let had_value = entry.value.is_some();
+        let outcome = change(name, entry);
+        entry.tidy();
+        let (has_value, is_vacant) = (entry.value.is_some(), entry.is_vacant());
+        shard.values = shard.values + usize::from(has_value) - usize::from(had_value);
+        if is_vacant {
+            shard.remove(key, at, &self.map);
+            self.account.give_back(Resource::Bytes, entry_bytes(key.name.len()));
         }
-        self.version_floor.fetch_max(slot.version, Relaxed);
-        drop(slot);
-        if self.map.remove_if(key, |_, entry| entry.is_vacant()).is_some() {
-            self.account.give_back(Resource::Bytes, entry_bytes(key.len()));
-            self.shrink_shard_of(key);
-        }
+        outcome
     }
 
-    /// Only entries are charged, so a table that kept its size would be memory beyond any quota.
-    fn shrink_shard_of(&self, key: &[u8]) {
-        let mut table = self.map.shards()[self.map.determine_map(key)].write();
-        let (entries, slots) = (table.len(), table.buckets());
-        if slots > SLOTS_KEPT.max(4 * entries) {
-            table.shrink_to(entries + entries / 2, |(key, _)| self.map.hasher().hash_one(key));
-        }
+    /// For a slot that has left the map.
+    fn free(&self, Slot { name, entry }: Slot) {
+        let items = entry.queue_len();
+        let keys = usize::from(entry.value.is_some()) + usize::from(items > 0);
+        self.account.give_back(Resource::Keys, keys);
+        self.account
+            .give_back(Resource::Bytes, entry_bytes(name.len()) + items * queue::ITEM_BYTES);
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
-        let (mut keys, mut bytes) = (0, 0);
-        for slot in &self.map {
-            keys += usize::from(slot.value.is_some()) + usize::from(slot.queue_len() > 0);
-            bytes += entry_bytes(slot.key().len()) + slot.queue_len() * queue::ITEM_BYTES;
-        }
-        self.account.give_back(Resource::Keys, keys);
-        self.account.give_back(Resource::Bytes, bytes);
+        let slots = self.map.shards.iter().flat_map(|shard| shard.write().take_slots());
+        self.account.defer_during(|| slots.for_each(|slot| self.free(slot)));
     }
 }

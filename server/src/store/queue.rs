@@ -56,6 +56,6 @@ impl Store {
     }
 
     pub fn queue_len(&self, key: &[u8]) -> usize {
-        self.map.get(key).map_or(0, |entry| entry.queue_len())
+        self.look(key, |entry| entry.map_or(0, |entry| entry.queue_len()))
     }
 }

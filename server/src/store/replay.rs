@@ -25,7 +25,7 @@ impl Store {
             Entry::Delete { key } => _ = self.delete(key),
             Entry::Push { key, item } => self.push(key, item, nobody)?,
             Entry::Pop { key } => _ = self.pop(key),
-            Entry::Arrive { .. } | Entry::Reset | Entry::Recovered | Entry::Session { .. } => {}
+            _ => {}
         }
         satisfied.wake(nobody);
         Ok(())

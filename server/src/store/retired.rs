@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::entry::Entry;
+use super::Store;
+use super::map::Slot;
 use super::queue::ITEM_BYTES;
-use super::{Key, Store, entry_bytes};
 use crate::accounts::{Reclaim, Resource};
 
 /// Keys and queued items that are freed at a time: about 50 µs of work.
@@ -20,9 +20,9 @@ struct Remains {
     store: Arc<Store>,
     next_shard: usize,
     /// Taken from the shard before that.
-    entries: Box<dyn Iterator<Item = (Key, Entry)> + Send>,
+    entries: Box<dyn Iterator<Item = Slot> + Send>,
     /// An entry whose queue outlasted a batch.
-    begun: Option<(Key, Entry)>,
+    begun: Option<Slot>,
 }
 
 impl Retired {
@@ -55,26 +55,25 @@ impl Drop for Retired {
 
 impl Remains {
     fn free_one(&mut self) -> Option<()> {
-        let (key, mut entry) = self.begun.take().or_else(|| self.next_entry())?;
+        let mut slot = self.begun.take().or_else(|| self.next_entry())?;
         let account = &self.store.account;
-        if entry.traffic.as_mut().and_then(|traffic| traffic.queue.pop_front()).is_some() {
+        if slot.entry.traffic.as_mut().and_then(|traffic| traffic.queue.pop_front()).is_some() {
             account.give_back(Resource::Bytes, ITEM_BYTES);
-            account.give_back(Resource::Keys, usize::from(entry.queue_len() == 0));
-            self.begun = Some((key, entry));
+            account.give_back(Resource::Keys, usize::from(slot.entry.queue_len() == 0));
+            self.begun = Some(slot);
         } else {
-            account.give_back(Resource::Bytes, entry_bytes(key.len()));
-            account.give_back(Resource::Keys, usize::from(entry.value.is_some()));
+            self.store.free(slot);
         }
         Some(())
     }
 
-    fn next_entry(&mut self) -> Option<(Key, Entry)> {
+    fn next_entry(&mut self) -> Option<Slot> {
         loop {
             if let Some(entry) = self.entries.next() {
                 return Some(entry);
             }
-            let table = std::mem::take(&mut *self.store.map.shards().get(self.next_shard)?.write());
-            self.entries = Box::new(table.into_iter().map(|(key, it)| (key, it.into_inner())));
+            self.entries =
+                Box::new(self.store.map.shards.get(self.next_shard)?.write().take_slots());
             self.next_shard += 1;
         }
     }

@@ -1,14 +1,21 @@
-//! Walking the whole map, one shard at a time, so that no walk holds up a reactor for long.
+//! Walking the whole map, a piece at a time, so that no walk holds up a reactor for long.
 
 use std::time::Instant;
 
+use parking_lot::RwLockReadGuard;
+
 use super::entry::Entry;
+use super::key::Name;
+use super::map::Slot;
 use super::waiter::WaitList;
 use super::{Key, Store, counter};
 
+/// How many keys an onlooker sees before it lets writers by: about 20 µs of work.
+const KEYS_PER_LOCK: usize = 256;
+
 /// What an onlooker may know about a key. The value is not part of it.
 pub struct KeyView<'a> {
-    pub key: &'a Key,
+    name: &'a Name,
     entry: &'a Entry,
 }
 
@@ -28,14 +35,25 @@ pub struct BarrierView {
 
 impl Parked {
     fn of(list: &WaitList) -> Option<Self> {
-        list.parked().map(|waiter| waiter.since).fold(None, |so_far, since| {
-            let Self { count, oldest } = so_far.unwrap_or(Self { count: 0, oldest: since });
-            Some(Self { count: count + 1, oldest: oldest.min(since) })
-        })
+        let parked = list.parked().map(|it| (1 + it.claim.others() as usize, it.since));
+        let (count, oldest) = parked.reduce(|a, b| (a.0 + b.0, a.1.min(b.1)))?;
+        Some(Self { count, oldest })
     }
 }
 
-impl KeyView<'_> {
+impl<'a> KeyView<'a> {
+    fn of(Slot { name, entry }: &'a Slot) -> Self {
+        Self { name, entry }
+    }
+
+    pub fn name(&self) -> &[u8] {
+        self.name
+    }
+
+    pub fn key(&self) -> Key {
+        self.name.to_key()
+    }
+
     pub fn has_value(&self) -> bool {
         self.entry.value.is_some()
     }
@@ -60,19 +78,32 @@ impl Store {
         self.read(key, |found| counter::parse(found?.0))
     }
 
+    /// Since when the oldest wait has gone unanswered.
+    pub fn oldest_wait(&self) -> Option<Instant> {
+        self.ages.oldest()
+    }
+
     pub fn shard_count(&self) -> usize {
-        self.map.shards().len()
+        self.map.shards.len()
     }
 
     /// Shows `visit` each key of one shard, under its lock: `visit` must not touch the store.
-    #[expect(unsafe_code, reason = "dashmap's safe iterator cannot pause between shards")]
-    pub fn visit_shard(&self, shard: usize, mut visit: impl FnMut(KeyView<'_>)) {
-        let table = self.map.shards()[shard].read();
-        // SAFETY: the table outlives the iterator, and the read guard keeps writers out of it.
-        for bucket in unsafe { table.iter() } {
-            // SAFETY: the bucket is full, as the iterator yields no other, and the guard is held.
-            let (key, entry) = unsafe { bucket.as_ref() };
-            visit(KeyView { key, entry: entry.get() });
+    pub fn visit_shard(&self, shard: usize, visit: impl FnMut(KeyView<'_>)) {
+        self.map.shards[shard].read().slots().map(KeyView::of).for_each(visit);
+    }
+
+    /// As [`Store::visit_shard`] for them all, but writers go on meanwhile. A key that is there
+    /// throughout is seen, and seen again if the removal of another moves it.
+    pub fn visit(&self, mut visit: impl FnMut(KeyView<'_>)) {
+        for shard in &self.map.shards {
+            let mut shard = shard.read();
+            let mut end = shard.len();
+            while end > 0 {
+                let start = end.saturating_sub(KEYS_PER_LOCK);
+                (start..end).for_each(|at| visit(KeyView::of(shard.slot(at))));
+                RwLockReadGuard::bump(&mut shard);
+                end = start.min(shard.len());
+            }
         }
     }
 }

@@ -135,8 +135,8 @@ fn tables_shrink_as_their_keys_go_and_keep_the_rest() {
     let wait = world.wait(1, &Vec::from_iter(deleted.iter().map(String::as_str)));
     world.withdraw(wait.unwrap().abandon());
 
-    let slots: usize = world.store.map.shards().iter().map(|it| it.read().buckets()).sum();
-    assert!(slots <= 4 * kept.len() + SLOTS_KEPT * SHARDS_MIN, "{slots}");
+    let held: usize = world.store.map.shards.iter().map(|it| it.read().footprint()).sum();
+    assert!(held <= ENTRY_BYTES * kept.len() + 64 * world.store.shard_count(), "{held}");
     assert!(kept.iter().all(|key| world.get(key).as_ref() == Some(key)));
 }
 
@@ -315,4 +315,37 @@ fn a_charge_frees_only_as_much_of_a_retired_store_as_it_needs() {
     assert!(account.charge(Resource::Bytes, full as usize).is_ok());
     drop(retired);
     assert_eq!([Resource::Bytes, Resource::Keys].map(|it| account.used(it)), [0, 0]);
+}
+
+#[test]
+fn the_oldest_wait_is_known_as_waits_come_and_go() {
+    let (world, began) = (World::new(), Instant::now());
+    let at = |seconds| began + std::time::Duration::from_secs(seconds);
+    let mut waits = Vec::from([5, 1, 1, 3].map(|seconds| {
+        let mut filing = Filing::new(address(seconds), at(seconds), 1);
+        world.store.file(&mut filing, b"a").unwrap();
+        filing.finish().unwrap()
+    }));
+    for oldest in [1, 1, 1, 5] {
+        assert_eq!(world.store.oldest_wait(), Some(at(oldest)));
+        world.withdraw(waits.pop().unwrap().abandon());
+    }
+    assert_eq!(world.store.oldest_wait(), None);
+}
+
+#[test]
+fn a_walk_misses_no_key_that_stays_while_others_are_removed() {
+    let mut world = World::new();
+    // They have one stem, and so one shard.
+    let keys = Vec::from_iter((0..20_000_u16).map(|it| [&b"stem"[..], &it.to_le_bytes()].concat()));
+    keys.iter().for_each(|key| _ = world.store.set(key, b"").unwrap().wake(&mut world.wakes));
+    let (going, staying): (Vec<_>, Vec<_>) = keys.iter().partition(|key| key[4] % 2 == 0);
+    std::thread::scope(|scope| {
+        let remover = scope.spawn(|| going.iter().all(|key| world.store.delete(key)));
+        for _ in (0..).take_while(|&walks| walks == 0 || !remover.is_finished()) {
+            let mut seen = std::collections::HashSet::new();
+            world.store.visit(|view| _ = seen.insert(view.name().to_vec()));
+            assert!(staying.iter().all(|&key| seen.contains(key)));
+        }
+    });
 }

@@ -37,6 +37,7 @@ struct Blob {
 }
 
 impl Value {
+    #[inline(always)]
     pub fn new(bytes: &[u8], account: &Arc<Account>) -> Result<Self, OverQuota> {
         if bytes.len() <= INLINE_BYTES_MAX {
             return Ok(Self::inline(bytes, &[]));
@@ -91,6 +92,15 @@ impl Value {
             Repr::Fixed(shared, _) => Self(Repr::Fixed(shared.clone(), length)),
             Repr::Growing(blob, _) => Self(Repr::Growing(blob.clone(), length)),
         })
+    }
+
+    /// Whether no reply holds these bytes, and no room is kept behind them.
+    pub(super) fn is_unique(&self) -> bool {
+        match &self.0 {
+            Repr::Inline { .. } => true,
+            Repr::Fixed(shared, _) => ThinArc::strong_count(shared) == 1,
+            Repr::Growing(..) => false,
+        }
     }
 
     /// Whether a clone would refer to the same bytes instead of copying them.

@@ -1,7 +1,5 @@
 //! Reading and writing plain values.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::entry::Entry;
 use super::{Satisfied, Store, StoreError, Value, counter};
 use crate::accounts::Resource;
@@ -20,25 +18,26 @@ impl Store {
     /// Shows `reader` the value and its write version, under the key's lock.
     #[inline]
     pub fn read<T>(&self, key: &[u8], reader: impl FnOnce(Option<(&Value, u64)>) -> T) -> T {
-        let slot = self.map.get(key);
-        reader(slot.as_ref().and_then(|entry| Some((entry.value.as_ref()?, entry.version))))
+        self.look(key, |entry| reader(entry.and_then(|it| Some((it.value.as_ref()?, it.version)))))
     }
 
     /// How many keys have a value. Queues do not count.
     pub fn value_count(&self) -> usize {
-        self.value_count.load(Relaxed)
+        // All at once, or it could be a count that the store never had.
+        let shards = Vec::from_iter(self.map.shards.iter().map(|shard| shard.read()));
+        shards.iter().map(|shard| shard.values).sum()
     }
 
     pub fn set(&self, key: &[u8], bytes: &[u8]) -> Result<Satisfied, StoreError> {
         // The new value is copied, and the old one freed, outside the lock.
-        let value = Value::new(bytes, &self.account)?;
-        let (_old, satisfied) = self.update(key, |_, entry| {
-            let old = self.put(entry, value)?;
+        let mut value = Some(Value::new(bytes, &self.account)?);
+        self.update(key, |_, entry| {
+            self.begin_write(entry)?;
+            std::mem::swap(&mut entry.value, &mut value);
             self.journal.record(journal::Entry::Set { key, value: bytes });
             entry.note_replaced();
-            Ok((old, entry.take_waiters()))
-        })?;
-        Ok(satisfied)
+            Ok(entry.take_waiters())
+        })
     }
 
     pub fn append(
@@ -56,7 +55,7 @@ impl Store {
                     value.append(tail, &self.account)?;
                     entry.version += 1;
                 }
-                None => drop(self.put(entry, Value::new(tail, &self.account)?)?),
+                None => self.put(entry, Value::new(tail, &self.account)?)?,
             }
             self.journal.record(journal::Entry::Append { key, tail });
             entry.note_replaced();
@@ -93,6 +92,12 @@ impl Store {
         })
     }
 
+    /// As so many ADDs in a row, or else none of them. Returns the total before the first.
+    pub fn add_repeatedly(&self, key: &[u8], delta: i64, times: u32) -> Option<(i64, Satisfied)> {
+        let sum = delta.checked_mul(times.into())?;
+        self.add(key, sum).ok().map(|(total, satisfied)| (total - sum, satisfied))
+    }
+
     /// Removes the value, if there is one. A queue or waiters under the same name stay.
     pub fn delete(&self, key: &[u8]) -> bool {
         let removed = self.update_existing(key, |entry| {
@@ -100,7 +105,6 @@ impl Store {
             self.journal.record(journal::Entry::Delete { key });
             entry.version += 1;
             entry.note_replaced();
-            self.value_count.fetch_sub(1, Relaxed);
             self.account.give_back(Resource::Keys, 1);
             Some(value)
         });
@@ -115,13 +119,16 @@ impl Store {
         Ok(total)
     }
 
-    /// Returns the value that was there.
-    pub(super) fn put(&self, entry: &mut Entry, value: Value) -> Result<Option<Value>, StoreError> {
+    pub(super) fn put(&self, entry: &mut Entry, value: Value) -> Result<(), StoreError> {
+        self.begin_write(entry).map(|()| entry.value = Some(value))
+    }
+
+    #[inline]
+    fn begin_write(&self, entry: &mut Entry) -> Result<(), StoreError> {
         if entry.value.is_none() {
             self.account.take(Resource::Keys, 1)?;
-            self.value_count.fetch_add(1, Relaxed);
         }
         entry.version += 1;
-        Ok(entry.value.replace(value))
+        Ok(())
     }
 }

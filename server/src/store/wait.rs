@@ -6,18 +6,20 @@ use std::time::Instant;
 use ahash::{HashSet, HashSetExt};
 use smallvec::SmallVec;
 
+use super::ages::Age;
 use super::claim::{self, Claim, Tick};
 use super::entry::Entry;
+use super::key::Name;
 use super::waiter::Waiter;
 use super::{Address, Key, Store, StoreError};
 use crate::accounts::{Charge, OverQuota, Resource};
 
-/// A [`Waiter`], a [`Wait`] and the allocator's headers.
-const WAIT_BYTES: usize = 192;
+/// A [`Waiter`], a [`Wait`], its [`Age`] and the allocator's headers.
+const WAIT_BYTES: usize = 256;
 /// For each missing key: the waiter in the key's list, and the key in the wait's.
 const LISTING_BYTES: usize = 32;
 
-/// A parked wait. Unless it was released, it must go to [`Store::withdraw`].
+/// A parked wait, of one client or of several that a relay has merged. Unless it was released, it must go to [`Store::withdraw`].
 #[derive(Debug)]
 pub struct Wait {
     pub(super) waiter: Arc<Waiter>,
@@ -27,7 +29,9 @@ pub struct Wait {
     pub(super) arrival_version: Option<u64>,
     pub(super) parked_at: Instant,
     pub(super) bytes: Charge,
-    pub(super) _counted: Charge,
+    /// Its amount is the clients that the owner has yet to answer.
+    pub(super) clients: Charge,
+    pub(super) age: Age,
 }
 
 impl Wait {
@@ -36,12 +40,14 @@ impl Wait {
         address: Address,
         since: Instant,
         keys_max: usize,
+        clients: u32,
     ) -> Result<Self, OverQuota> {
         Ok(Self {
             bytes: store.account.charge(Resource::Bytes, Self::cost(keys_max))?,
-            _counted: store.account.charge(Resource::Waits, 1)?,
+            clients: store.account.charge(Resource::Waits, clients as usize)?,
+            age: store.ages.add(since),
             waiter: Arc::new(Waiter {
-                claim: Claim::filing(),
+                claim: Claim::filing(clients - 1),
                 address,
                 since,
                 may_need_other_keys: keys_max > 1,
@@ -60,9 +66,34 @@ impl Wait {
         self.waiter.claim.is_released()
     }
 
+    pub fn clients(&self) -> u32 {
+        self.clients.amount() as u32
+    }
+
+    /// How many of its clients have been released. A queue's item releases only one.
+    pub fn released_clients(&self) -> u32 {
+        let parked = if self.is_released() { 0 } else { 1 + self.waiter.claim.others() };
+        self.clients() - parked
+    }
+
+    /// Forgets some clients, but not all: first those that have been released.
+    pub fn forget_clients(&mut self, clients: u32) {
+        let left = self.clients() - clients;
+        self.waiter.claim.keep_others(left - 1);
+        self.clients.shrink_to(left as usize);
+    }
+
+    /// Takes off up to `clients` that are still parked, but never the last. Returns how many.
+    pub fn withdraw_others(&mut self, clients: u32) -> u32 {
+        let is_taken = |_: &u32| !self.is_released() && self.waiter.claim.take_other();
+        let taken = (0..clients).take_while(is_taken).count() as u32;
+        self.clients.shrink_to((self.clients() - taken) as usize);
+        taken
+    }
+
     /// Since when its client has been waiting, earlier tries included.
     pub fn since(&self) -> Instant {
-        self.waiter.since
+        self.age.since
     }
 
     /// Says that this try began later than [`Wait::since`].
@@ -96,6 +127,7 @@ pub struct Filing {
     address: Address,
     since: Instant,
     keys_left: usize,
+    clients: u32,
     wait: Option<Wait>,
     /// The keys listed so far, by identity. A key named twice is listed once, since a queue's item
     /// ticks only one listing.
@@ -105,10 +137,20 @@ pub struct Filing {
 impl Filing {
     /// `keys` is how many will be passed to [`Store::file`].
     pub fn new(address: Address, since: Instant, keys: usize) -> Self {
-        Self { address, since, keys_left: keys, wait: None, listed: None }
+        Self { address, since, keys_left: keys, clients: 1, wait: None, listed: None }
     }
 
-    fn list(&mut self, store: &Store, key: &Key, entry: &mut Entry) -> Result<(), StoreError> {
+    /// For a wait that a relay has merged.
+    pub fn for_clients(self, clients: u32) -> Self {
+        Self { clients, ..self }
+    }
+
+    fn list(
+        &mut self,
+        store: &Store,
+        name: &mut Name,
+        entry: &mut Entry,
+    ) -> Result<(), StoreError> {
         let wait = match &mut self.wait {
             Some(wait) => wait,
             None => {
@@ -117,12 +159,19 @@ impl Filing {
                     return Err(StoreError::Overflow);
                 }
                 self.listed = (keys_max > 1).then(|| HashSet::with_capacity(keys_max));
-                self.wait.insert(Wait::new(store, self.address, self.since, keys_max)?)
+                self.wait.insert(Wait::new(
+                    store,
+                    self.address,
+                    self.since,
+                    keys_max,
+                    self.clients,
+                )?)
             }
         };
+        let key = name.share();
         if self.listed.as_mut().is_none_or(|listed| listed.insert(key.as_ptr().addr())) {
             entry.traffic().waiters.push(wait.waiter.clone());
-            wait.keys.push(key.clone());
+            wait.keys.push(key);
         }
         Ok(())
     }
@@ -172,12 +221,16 @@ impl Store {
         &self,
         filing: &mut Filing,
         key: &[u8],
-        satisfied: impl FnOnce(&Entry) -> bool,
+        satisfied: impl Fn(&Entry) -> bool,
     ) -> Result<(), StoreError> {
         filing.keys_left = filing.keys_left.saturating_sub(1);
-        self.update(key, |key, entry| match satisfied(entry) {
+        // Most keys are there, and then readers need not take turns.
+        if self.look(key, |entry| entry.is_some_and(&satisfied)) {
+            return Ok(());
+        }
+        self.update(key, |name, entry| match satisfied(entry) {
             true => Ok(()),
-            false => filing.list(self, key, entry),
+            false => filing.list(self, name, entry),
         })
     }
 

@@ -74,9 +74,13 @@ impl WaitList {
         Satisfied(std::mem::take(self).waiters)
     }
 
-    /// Ticks waiters, oldest first, until one goes free.
+    /// Ticks waiters, oldest first, until one client goes free.
     pub fn tick_oldest(&mut self, wakes: &mut Wakes) {
         while let Some(waiter) = self.waiters.pop_front() {
+            if waiter.claim.release_other() {
+                wakes.push(waiter.address);
+                return self.waiters.push_front(waiter);
+            }
             match waiter.tick(wakes) {
                 Tick::Released => break,
                 // It is still being filed, and its filer will find it free.

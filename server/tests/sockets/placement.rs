@@ -13,6 +13,7 @@ in_every_setup!(
     a_job_is_served_over_ipv6,
     connections_go_where_the_layout_says,
     a_job_spreads_only_past_the_threshold,
+    a_job_of_many_ranks_spreads_from_its_first_connections,
     a_job_that_forbids_spreading_stays_at_home,
     what_arrives_while_reactors_stand_still_is_served_afterwards,
     quiescing_and_resuming_under_load_loses_nothing,
@@ -68,6 +69,15 @@ fn a_job_spreads_only_past_the_threshold(setup: Setup) {
     assert_eq!(loads(&server), [4, 0, 0]);
     let _rest = server.ranks::<6>();
     assert_eq!(loads(&server), [6, 2, 2]);
+}
+
+/// Its nodes' relays may be few, though they carry many ranks.
+fn a_job_of_many_ranks_spreads_from_its_first_connections(setup: Setup) {
+    let server = setup.start_with(|settings| {
+        (settings.spread_after, settings.standing[0].options.ranks) = (64, Some(65));
+    });
+    let _links = server.ranks::<6>();
+    assert_eq!(loads(&server), [2, 2, 2]);
 }
 
 fn a_job_that_forbids_spreading_stays_at_home(setup: Setup) {

@@ -1,6 +1,6 @@
 //! The real binary's journal files.
 //!
-//! `format-1.journal` has every kind of entry, after a checkpoint that has a session. Every release
+//! `format-1.journal` has every kind of entry about keys and sessions, after a checkpoint that has a session. Every release
 //! must recover it, so neither the file nor what is expected of it may change.
 
 use std::net::TcpListener;
@@ -8,15 +8,19 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 use std::{fs, thread};
 
-use muster_wire::relay::{Control, Frame, Hello, Notice, VERSION, Verdict};
+use muster_wire::relay::{Control, Frame, Hello, Notice, Record, VERSION, Verdict};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Client, Restartable, Setup, eventually, noise, port_of, relay_to, request};
+use crate::harness::{
+    Client, REACTORS, Restartable, Setup, all_at_once, eventually, noise, port_of, relay_to,
+    request,
+};
 
 on_both_drivers!(
     the_stored_journal_is_recovered_and_its_session_resumes,
     a_journal_grows_with_its_keys_and_not_with_its_age,
+    links_that_race_on_several_reactors_are_replayed_in_the_order_they_were_served,
 );
 
 const SAMPLE: &[u8] = include_bytes!("format-1.journal");
@@ -98,6 +102,45 @@ fn a_journal_grows_with_its_keys_and_not_with_its_age(setup: Setup) {
     assert!(rank.send(request().get("key")).blob() == noise(255, 64 << 10));
 }
 
+/// Appends show any other order, and a wait that is replayed after its key fails the recovery.
+fn links_that_race_on_several_reactors_are_replayed_in_the_order_they_were_served(setup: Setup) {
+    const BATCHES: u32 = 20;
+    const ROUNDS: u32 = 50;
+    let mut server =
+        Restartable::new(setup, &["--reactors", &REACTORS.to_string(), "--spread-after=0"]);
+    server.start();
+    let job = server.admin.api(None).create("job", json!({ "launch": { "relayed": true } }));
+    let mut links = Vec::from_iter((0..REACTORS as u64).map(|session| {
+        let (mut link, mut bytes) = (Client::connect(port_of(&job)), Vec::new());
+        Hello { version: VERSION, credential: b"", host: b"node" }.encode(&mut bytes);
+        let opening = [Control::Open { session }, Control::Join { rank: None }];
+        opening.iter().for_each(|record| record.encode(&mut bytes));
+        link.write(bytes);
+        link.read(WELCOME_BYTES);
+        link
+    }));
+    all_at_once(&mut links, |own, link| {
+        for batch in 0..BATCHES {
+            let mut bytes = Vec::new();
+            for round in batch * ROUNDS..(batch + 1) * ROUNDS {
+                let gate = |of: usize| format!("{}/{round}/gate", of % REACTORS);
+                bytes.extend(request().append("log", [own as u8]).set(gate(own), "").bytes());
+                Record::encode_park(round, 2, &mut bytes);
+                bytes.extend(request().wait(&[gate(own + 1)]).bytes());
+            }
+            link.write(bytes);
+            link.read(ROUNDS as usize * (Frame::REPLY.len() + Frame::release(0, 2).len()));
+        }
+    });
+
+    let log = || Client::join(port_of(&job)).get("log");
+    let before = log();
+    assert_eq!(before.len(), REACTORS * (BATCHES * ROUNDS) as usize);
+    server.start();
+    assert_eq!(server.admin.api(None).get("/v1/jobs/job")["waiters"], 0);
+    assert!(log() == before);
+}
+
 fn any_driver() -> Setup {
     Setup { io: musterd::settings::IoChoice::Auto, layout: crate::harness::Layout::AtHome }
 }
@@ -132,6 +175,24 @@ fn a_resume_that_a_later_link_has_overtaken_costs_only_its_own_link() {
     assert_eq!(link(&[Control::Resume { session: 7, frames: 0 }]).read(goodbye.len()), goodbye);
     finish_a_batch(2);
     assert_eq!(api.get("/v1/jobs/job")["id"], job["id"]);
+}
+
+#[test]
+fn holds_and_ranks_are_kept_from_the_moment_they_are_answered() {
+    let mut server = Restartable::new(any_driver(), &[]);
+    server.start();
+    let api = server.admin.api(None);
+    api.create("job", json!({ "launch": { "relayed": true }, "hold": { "id": "first" } }));
+    for (method, path, body, holds, ranks) in [
+        ("PUT", "/v1/jobs/job/holds/second", json!({}), 2, json!(null)),
+        ("PUT", "/v1/jobs/job", json!({ "ranks": 8 }), 2, json!(8)),
+        ("DELETE", "/v1/jobs/job/holds/first", json!({}), 1, json!(8)),
+    ] {
+        assert_eq!(api.call(method, path, body).0, 200);
+        server.start();
+        let job = api.get("/v1/jobs/job");
+        assert_eq!((&job["holds"], &job["ranks"]), (&json!(holds), &ranks), "{method} {path}");
+    }
 }
 
 /// As a killed process's ring does, for a moment after that process has exited.

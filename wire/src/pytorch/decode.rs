@@ -4,7 +4,9 @@ use super::{MAGIC, Numbering, Opcode};
 use crate::blobs::{array_at, u64_at};
 use crate::{Blobs, DecodeError, Decoded, Limits, Measure};
 
+// With a one-byte tag it is copied in unaligned pieces, which stalls the processor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub enum Request<'a> {
     Validate,
     Set {
@@ -106,6 +108,7 @@ impl Decoder {
 
     /// Decodes the request at the start of `input`. Until [`Decoder::next_request`] is called,
     /// `input` must start with the same bytes each time, and decoding again costs next to nothing.
+    #[inline(always)]
     pub fn decode<'a>(&mut self, input: &'a [u8], limits: &Limits) -> Decoded<Request<'a>> {
         let Some(&first) = input.first() else { return Ok(None) };
         let opcode =
@@ -143,7 +146,7 @@ impl Decoder {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn assemble<'a>(
     opcode: Opcode,
     blobs: Blobs<'a>,

@@ -148,7 +148,7 @@ impl Record<'_> {
 pub struct RecordDecoder(Decoder);
 
 impl RecordDecoder {
-    #[inline]
+    #[inline(always)]
     pub fn decode<'a>(&mut self, input: &'a [u8], limits: &Limits) -> Decoded<Record<'a>> {
         let Some(&kind) = input.first() else { return Ok(None) };
         let control: fn(u32) -> Control = match kind {
@@ -173,7 +173,7 @@ impl RecordDecoder {
         self.0.next_request();
     }
 
-    #[inline]
+    #[inline(always)]
     fn request<'a>(&mut self, kind: u8, input: &'a [u8], limits: &Limits) -> Decoded<Record<'a>> {
         use Opcode::{Barrier, CancelWait, Validate, Wait};
         if matches!(Opcode::from_byte(kind), Some(Validate | Wait | Barrier | CancelWait)) {
@@ -182,6 +182,7 @@ impl RecordDecoder {
         Ok(self.0.decode(input, limits)?.map(|(request, bytes)| (Record::Request(request), bytes)))
     }
 
+    #[inline(always)]
     fn park<'a>(&mut self, input: &'a [u8], limits: &Limits) -> Decoded<Record<'a>> {
         let (Some(id), Some(clients)) = (u32_at(input, 1), u32_at(input, 5)) else {
             return Ok(None);

@@ -62,7 +62,7 @@ impl Dialect for Bootstrap {
         };
         communicators::check_in(cx.job, &check_in, cx.now, dial)?;
         cx.effects.socket.push(Effect::Close);
-        Ok(Step::Served { operation: Operation::CheckIn, bytes })
+        Ok(Step::served(Operation::CheckIn, bytes))
     }
 
     fn leave(&mut self, _: Option<&Refusal>, _: &mut Context<'_>) -> Progress<()> {

@@ -95,7 +95,7 @@ impl Dialect for Paddle {
         };
         let operation = self.serve(request, cx)?;
         self.owes_acknowledgement = operation == Operation::Set;
-        Ok(Step::Served { operation, bytes })
+        Ok(Step::served(operation, bytes))
     }
 
     fn leave(&mut self, _: Option<&Refusal>, cx: &mut Context<'_>) -> Progress<()> {

@@ -21,7 +21,7 @@ pub use old::OldPyTorch;
 
 /// An ADD on it empties the store, but for [`OWN_KEYS`]. Rank 0's shim sends one where stock
 /// PyTorch would start a new server, since every release can send that request and awaits its reply.
-const CLEAR_KEY: &[u8] = b"/muster/clear";
+pub const CLEAR_KEY: &[u8] = b"/muster/clear";
 const OWN_KEYS: &[u8] = b"/muster/";
 /// In place of a PING's echo, it makes a plaintext PyTorch client fail at once.
 const TLS_REQUIRED: [u8; 4] = 0x7F4C_5352_u32.to_le_bytes();
@@ -82,7 +82,7 @@ impl Dialect for PyTorch {
         let Progress::Done(operation) = self.serve(request, cx)? else { return Ok(Step::Paused) };
         self.decoder.next_request();
         self.waits.woken_by.take_if(|_| operation != Operation::CancelWait);
-        Ok(Step::Served { operation, bytes })
+        Ok(Step::served(operation, bytes))
     }
 
     fn leave(&mut self, _: Option<&Refusal>, cx: &mut Context<'_>) -> Progress<()> {
@@ -167,7 +167,7 @@ impl PyTorch {
             }
             Request::Wait { keys } => {
                 let since = waits.begin(keys, cx)?;
-                let wait = finished!(client!().wait(keys, cx.address, since, cx)?);
+                let wait = finished!(client!().wait(keys, cx.address, since, 1, cx)?);
                 waits.park(wait, cx);
                 Operation::Wait
             }
@@ -258,6 +258,7 @@ pub fn serve_at_once(
         }
         Request::NumKeys => {
             let count = client.store.value_count();
+            cx.budget.spend(client.store.shard_count() / 4);
             cx.outbox.put_u64(count as u64);
             Operation::NumKeys
         }
@@ -344,7 +345,7 @@ impl Waits {
     fn answer_if_released(&mut self, cx: &mut Context<'_>) {
         if let Some(wait) = self.parked.take_if(|wait| wait.is_released()) {
             cx.outbox.put(&[STOP_WAITING]);
-            cx.effects.parked.push(cx.now - wait.parked_at());
+            cx.note_waits_ended(&wait, 1);
             self.woken_by = sole_key(&wait).cloned();
         }
     }

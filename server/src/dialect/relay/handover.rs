@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 
 use super::Relay;
 use super::nodes::{
-    Link, NODE_BYTES, Node, Nodes, RANK_BYTES, ReportedRank, SharedNode, SharedSession,
+    Departure, Link, NODE_BYTES, Node, Nodes, RANK_BYTES, ReportedRank, SharedNode, SharedSession,
 };
 use super::session::NodeSession;
 use super::tickets::{QueueTicket, QueueTickets};
-use super::waits::{Group, Waits};
+use super::waits::Waits;
 use crate::accounts::{Account, Resource};
 use crate::dialect::client::StoreClient;
 use crate::jobs::{Job, Refusal};
@@ -108,9 +108,7 @@ fn save_state(session: &NodeSession, saver: &mut Saver) -> Result<saved::Relay, 
         transcript: _,
         is_ending: _,
     } = session;
-    let Waits { groups, woken: _, filed: 0, cancelled, tickets } = waits else {
-        return Err(Unfit("a relay's wait is half filed"));
-    };
+    let Waits { parked, woken: _, cancelled, tickets } = waits;
     let QueueTickets { held, next_ticket: _, in_use } = tickets;
     Ok(saved::Relay {
         node: Some(*link_id),
@@ -120,11 +118,11 @@ fn save_state(session: &NodeSession, saver: &mut Saver) -> Result<saved::Relay, 
         has_store: StoreClient::save(client, saver)?,
         cancelled: saver.retry(cancelled),
         // By id, since releases are announced in this order after the upgrade.
-        groups: (BTreeMap::from_iter(groups).into_iter())
-            .map(|(&id, Group { waits, has_several_keys })| saved::WaitGroup {
+        groups: (BTreeMap::from_iter(parked).into_iter())
+            .map(|(&id, wait)| saved::WaitGroup {
                 id,
-                waits: waits.iter().map(|wait| saver.wait(wait)).collect(),
-                has_several_keys: *has_several_keys,
+                waits: saver.merged_wait(wait),
+                has_several_keys: wait.keys().len() > 1,
             })
             .collect(),
         tickets: (held.iter())
@@ -167,10 +165,8 @@ fn restore_state(
         in_use: ticket_in_use.map(|queue| loader.key(queue)).transpose()?,
     };
     let mut all = Waits { cancelled: loader.retry(cancelled)?, tickets, ..Waits::default() };
-    for saved::WaitGroup { id, waits, has_several_keys } in groups {
-        let address = Address { tag: id, ..address };
-        let waits = waits.into_iter().map(|wait| loader.wait(wait, address));
-        all.groups.insert(id, Group { waits: waits.collect::<Result<_, _>>()?, has_several_keys });
+    for saved::WaitGroup { id, waits, has_several_keys: _ } in groups {
+        all.parked.insert(id, loader.merged_wait(waits, Address { tag: id, ..address })?);
         all.note_wake(id);
     }
     job.launchers().wake_at(link_id, Address { tag: super::launch::NOTICES, ..address });
@@ -190,16 +186,13 @@ impl Nodes {
         let linked = linked.iter().map(|(&link_id, node)| (Some(link_id), node));
         let all = linked.chain(unlinked.values().map(|node| (None, node)));
         all.map(|(link_id, node)| {
-            let Node { host, ranks, charge: _ } = &*node.lock();
-            let ranks =
-                ranks.iter().map(|(&rank, &ReportedRank { connections, left, was_cut_off })| {
-                    saved::ReportedRank {
-                        rank,
-                        connections,
-                        left: left.map(|at| clock.save(at)),
-                        was_cut_off,
-                    }
-                });
+            let Node { host, ranks, departures, charge: _ } = &*node.lock();
+            let ranks = ranks.iter().map(|&ReportedRank { rank, connections }| {
+                let departure = departures.get(&rank);
+                let was_cut_off = departure.is_some_and(|it| it.was_cut_off);
+                let left = departure.map(|it| clock.save(it.at));
+                saved::ReportedRank { rank, connections, left, was_cut_off }
+            });
             saved::Node { link_id, host: host.clone(), ranks: ranks.collect() }
         })
         .collect()
@@ -213,20 +206,14 @@ impl Nodes {
         let (mut linked, mut unlinked) = (Vec::new(), Vec::new());
         for saved::Node { link_id, host, ranks } in from {
             let charge = account.charge(Resource::Bytes, NODE_BYTES + ranks.len() * RANK_BYTES)?;
-            let ranks = ranks.into_iter().map(
-                |saved::ReportedRank { rank, connections, left, was_cut_off }| {
-                    (
-                        rank,
-                        ReportedRank {
-                            connections,
-                            left: left.map(|at| clock.load(at)),
-                            was_cut_off,
-                        },
-                    )
-                },
-            );
-            let node =
-                Arc::new(Mutex::new(Node { host: host.clone(), ranks: ranks.collect(), charge }));
+            let mut departures = BTreeMap::new();
+            let ranks = Vec::from_iter(ranks.into_iter().map(|from| {
+                let saved::ReportedRank { rank, connections, left, was_cut_off } = from;
+                let departure = |at| (rank, Departure { at: clock.load(at), was_cut_off });
+                departures.extend(left.map(departure));
+                ReportedRank { rank, connections }
+            }));
+            let node = Arc::new(Mutex::new(Node { host: host.clone(), ranks, departures, charge }));
             match link_id {
                 Some(link_id) => linked.push((link_id, node)),
                 None => unlinked.push((host, node)),

@@ -10,6 +10,7 @@ mod replay;
 mod session;
 mod sessions;
 mod state;
+mod steps;
 mod tickets;
 mod transcript;
 mod waits;
@@ -74,8 +75,12 @@ impl Dialect for Relay {
         })
     }
 
+    fn can_share_turn(&self) -> bool {
+        self.has_had_a_record
+    }
+
     fn end_run(&mut self, cx: &Context<'_>) {
-        self.with_session(|it| it.transcript.record_progress(it.waits.tickets.is_in_use(), cx));
+        self.with_session(|it| it.record_progress(cx));
     }
 
     fn wake(&mut self, tag: u32) {
@@ -84,7 +89,7 @@ impl Dialect for Relay {
 
     fn can_resume(&self) -> bool {
         // Half of a request cannot be taken back, nor be applied again.
-        let is_whole = |it: &NodeSession| !it.is_mid_request() && it.waits.filed == 0;
+        let is_whole = |it: &NodeSession| !it.is_mid_request();
         self.with_session(|it| it.transcript.id().is_some() && !it.is_ending && is_whole(it))
             == Some(true)
     }
@@ -171,7 +176,7 @@ impl Relay {
         let welcome =
             Welcome { version: hello.version.min(VERSION), limits: *cx.limits, old_numbering };
         cx.outbox.put(&Frame::Welcome(welcome).encode());
-        Ok(Step::Served { operation: Operation::Relay, bytes })
+        Ok(Step::served(Operation::Relay, bytes))
     }
 
     fn first_record(&mut self, input: &[u8], cx: &mut Context<'_>) -> Result<Step, Refusal> {
@@ -194,7 +199,7 @@ impl Relay {
             }
         }
         self.has_had_a_record = true;
-        Ok(Step::Served { operation: Operation::Relay, bytes })
+        Ok(Step::served(Operation::Relay, bytes))
     }
 }
 

@@ -16,11 +16,16 @@ const HOST_BYTES_MAX: usize = 253;
 pub(super) const NODE_BYTES: usize = 1024;
 pub(super) const RANK_BYTES: usize = 64;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct ReportedRank {
+    pub rank: u32,
     pub connections: u32,
-    /// When its last connection went. With none open and no such time, it has never connected.
-    pub left: Option<Instant>,
+}
+
+/// How a rank's last connection went. With none open and no such record, it has never connected.
+#[derive(Clone, Copy, Debug)]
+pub struct Departure {
+    pub at: Instant,
     /// It did not leave: the link broke under it.
     pub was_cut_off: bool,
 }
@@ -28,8 +33,10 @@ pub struct ReportedRank {
 pub struct Node {
     /// Printable ASCII.
     pub host: String,
-    /// By rank.
-    pub ranks: BTreeMap<u32, ReportedRank>,
+    /// In order. There are few enough that one can be put in the middle.
+    pub ranks: Vec<ReportedRank>,
+    /// By rank. They are apart since a job that is starting has none.
+    pub departures: BTreeMap<u32, Departure>,
     pub(super) charge: Charge,
 }
 
@@ -84,7 +91,12 @@ impl Nodes {
         let host = host[..host.len().min(HOST_BYTES_MAX)].escape_ascii().to_string();
         let charge = account.charge(Resource::Bytes, NODE_BYTES)?;
         self.unlinked.remove(&host);
-        let node = Arc::new(Mutex::new(Node { host, ranks: BTreeMap::new(), charge }));
+        let node = Arc::new(Mutex::new(Node {
+            host,
+            ranks: Vec::new(),
+            departures: BTreeMap::new(),
+            charge,
+        }));
         self.linked.insert(link_id, node.clone());
         Ok(node)
     }
@@ -105,12 +117,15 @@ impl Nodes {
             self.sessions.remove(&link_id);
         }
         let Some(shared) = self.linked.remove(&link_id) else { return };
-        let mut node = shared.lock();
-        for reported in node.ranks.values_mut().filter(|reported| reported.connections > 0) {
-            *reported = ReportedRank { connections: 0, left: Some(now), was_cut_off: true };
-        }
-        if !node.ranks.is_empty() {
-            self.unlinked.insert(node.host.clone(), shared.clone());
+        let Node { host, ranks, departures, .. } = &mut *shared.lock();
+        let cut_off = ranks
+            .iter_mut()
+            .filter_map(|it| (std::mem::take(&mut it.connections) > 0).then_some(it.rank));
+        departures.append(
+            &mut cut_off.map(|it| (it, Departure { at: now, was_cut_off: true })).collect(),
+        );
+        if !ranks.is_empty() {
+            self.unlinked.insert(host.clone(), shared.clone());
         }
     }
 
@@ -134,25 +149,47 @@ impl Nodes {
     pub fn forget_departures(&mut self) {
         self.unlinked.clear();
         for node in self.linked.values() {
-            node.lock().ranks.values_mut().for_each(|reported| reported.left = None);
+            node.lock().departures.clear();
         }
     }
 }
 
 impl Node {
     /// `None` if the node has reported more ranks than one relay can serve.
-    pub fn reported(&mut self, rank: u32) -> Result<Option<&mut ReportedRank>, OverQuota> {
-        if !self.ranks.contains_key(&rank) && self.ranks.len() < CLIENTS_MAX {
-            self.charge.resize(self.charge.amount() + RANK_BYTES)?;
-            self.ranks.insert(rank, ReportedRank::default());
+    pub fn add(&mut self, rank: u32) -> Result<Option<&mut ReportedRank>, OverQuota> {
+        let at = match self.find(rank) {
+            Ok(at) => at,
+            Err(_) if self.ranks.len() >= CLIENTS_MAX => return Ok(None),
+            Err(at) => {
+                self.charge.resize(self.charge.amount() + RANK_BYTES)?;
+                self.ranks.insert(at, ReportedRank { rank, connections: 0 });
+                at
+            }
+        };
+        Ok(Some(&mut self.ranks[at]))
+    }
+
+    fn find(&self, rank: u32) -> Result<usize, usize> {
+        match self.ranks.last() {
+            // Launchers start their ranks in order.
+            Some(last) if last.rank < rank => Err(self.ranks.len()),
+            _ => self.ranks.binary_search_by_key(&rank, |reported| reported.rank),
         }
-        Ok(self.ranks.get_mut(&rank))
+    }
+
+    pub fn note_joining(&mut self, rank: u32) -> Result<(), OverQuota> {
+        if let Some(reported) = self.add(rank)? {
+            reported.connections = reported.connections.saturating_add(1);
+            self.departures.remove(&rank);
+        }
+        Ok(())
     }
 
     pub fn note_leaving(&mut self, rank: u32, now: Instant) {
-        if let Some(reported) = self.ranks.get_mut(&rank) {
-            reported.connections = reported.connections.saturating_sub(1);
-            reported.left = (reported.connections == 0).then_some(now);
+        let Ok(reported) = self.find(rank).map(|at| &mut self.ranks[at]) else { return };
+        reported.connections = reported.connections.saturating_sub(1);
+        if reported.connections == 0 {
+            self.departures.insert(rank, Departure { at: now, was_cut_off: false });
         }
     }
 }

@@ -96,12 +96,11 @@ fn change_session(
         }
         SessionChange::WaitsEnded { id, clients } => {
             let client = session::open(&mut session.client, session.joined, false, cx)?;
-            let group = session.waits.groups.get_mut(&id).ok_or(MISMATCH)?;
-            for _ in 0..clients {
-                client.end_quietly(group.waits.pop_front().ok_or(MISMATCH)?, cx);
+            session.waits.parked.get(&id).filter(|it| clients <= it.clients()).ok_or(MISMATCH)?;
+            if let Some(wait) = session.waits.forget(id, clients) {
+                client.end_quietly(wait, cx);
+                client.withdraw(cx);
             }
-            client.withdraw(cx);
-            session.waits.shrink(id);
         }
         SessionChange::Ticket { ticket, queue } => {
             let held = QueueTicket::new(queue.into(), &cx.job.account)?;
@@ -124,7 +123,7 @@ fn serve_silently(
     cx: &mut Context<'_>,
 ) -> Result<(), Refusal> {
     let transcript = std::mem::take(&mut session.transcript);
-    let served = session.serve(record, bytes, cx);
+    let served = session.counting_joins(cx.job, |it| it.serve(&record, bytes, cx));
     session.transcript = transcript;
     served.map(drop)
 }
@@ -144,11 +143,9 @@ pub fn finish(job: &Job) {
         let waits = &shared.lock().waits;
         let tickets = waits.tickets.held.values().map(|it| &it.queue);
         tickets.chain(&waits.tickets.in_use).for_each(|queue| count(queue, 1));
-        for wait in waits.groups.values().flat_map(|group| &group.waits) {
-            match wait.is_released() {
-                true => sole_key(wait).into_iter().for_each(|queue| count(queue, 1)),
-                false => wait.keys().iter().for_each(|key| count(key, 0)),
-            }
+        for wait in waits.parked.values() {
+            sole_key(wait).into_iter().for_each(|it| count(it, wait.released_clients() as usize));
+            wait.keys().iter().filter(|_| !wait.is_released()).for_each(|key| count(key, 0));
         }
     }
     for (queue, items) in unclaimed {

@@ -1,16 +1,14 @@
 //! All that the server keeps for one relay, and how its records change that.
 
 use muster_wire::pytorch::{Opcode, Request};
-use muster_wire::relay::{
-    Answer, CLIENTS_MAX, Control, Frame, Record, RecordDecoder, from_json, is_read_again,
-};
+use muster_wire::relay::{Answer, CLIENTS_MAX, Control, Frame, Record, from_json, is_read_again};
 
 use super::launch;
 use super::nodes::{Link, Nodes, Resumable, SharedNode, SharedSession};
-use super::transcript::{Repeat, Transcript};
+use super::transcript::Transcript;
 use super::waits::Waits;
 use crate::dialect::client::{Progress, StoreClient, finished};
-use crate::dialect::{Context, Effect, Operation, Step, pytorch};
+use crate::dialect::{Context, Effect, Operation, pytorch};
 use crate::jobs::{Job, Refusal};
 use crate::journal::SessionChange;
 use crate::store::Address;
@@ -89,69 +87,8 @@ impl NodeSession {
         self.client.as_ref().is_some_and(StoreClient::is_mid_request)
     }
 
-    pub fn step(
-        &mut self,
-        decoder: &mut RecordDecoder,
-        input: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Result<Step, Refusal> {
-        if self.transcript.is_repeating() {
-            return self.repeat_a_frame(cx);
-        }
-        // Nothing can go in the middle of a reply.
-        let is_mid_request = self.is_mid_request();
-        if let Some(client) = &mut self.client {
-            let out = &mut self.transcript;
-            let paused = matches!(client.withdraw(cx), Progress::Paused)
-                || (!is_mid_request
-                    && matches!(self.waits.announce(&client.store, out, cx)?, Progress::Paused));
-            if paused {
-                return Ok(Step::Paused);
-            }
-        }
-        if !is_mid_request && std::mem::take(&mut self.has_notices) {
-            launch::send_notices(self.link_id, &mut self.transcript, cx);
-        }
-        let Some((record, bytes)) = decoder.decode(input, cx.limits)? else {
-            return self.transcript.pay().map(|()| Step::Idle);
-        };
-        let earlier_wakes = cx.effects.wakes.len();
-        let Progress::Done(operation) = self.serve(record, &input[..bytes], cx)? else {
-            return Ok(Step::Paused);
-        };
-        decoder.next_record();
-        self.transcript.count_applied(bytes)?;
-        if !matches!(record, Record::Control(Control::Use { .. })) {
-            self.waits.tickets.end_use();
-        }
-
-        // Its own ranks hear of their release before the reply to whatever is next, as they would
-        // on a connection of their own.
-        let own = self.address;
-        let is_own =
-            |it: &mut Address| (it.reactor, it.connection) == (own.reactor, own.connection);
-        if cx.effects.wakes.len() > earlier_wakes {
-            cx.effects.wakes.extract_if(earlier_wakes.., is_own).for_each(|it| self.wake(it.tag));
-        }
-        Ok(Step::Served { operation, bytes })
-    }
-
-    fn repeat_a_frame(&mut self, cx: &mut Context<'_>) -> Result<Step, Refusal> {
-        match self.transcript.next_repeat()? {
-            Repeat::Frame(frame) => cx.outbox.put(frame),
-            Repeat::Read(request) => {
-                let client = self.client.get_or_insert_with(|| StoreClient::open(cx, false));
-                if !client.is_mid_request() {
-                    cx.outbox.put(&Frame::REPLY);
-                }
-                if let Progress::Paused = pytorch::serve_at_once(request, client, cx)? {
-                    return Ok(Step::Paused);
-                }
-                self.client.take_if(|_| self.joined == 0);
-            }
-        }
-        self.transcript.finish_repeat();
-        Ok(Step::Served { operation: Operation::Relay, bytes: 0 })
+    pub fn record_progress(&mut self, cx: &Context<'_>) {
+        self.transcript.record_progress(self.waits.tickets.is_in_use(), cx);
     }
 
     /// Gives up its waits, its ranks and its launchers. Call it again for as long as it pauses.
@@ -172,14 +109,27 @@ impl NodeSession {
         Progress::Done(())
     }
 
-    /// `bytes` are the record's.
+    /// Tells the job of all the ranks that join during `work` at once, since every reactor shares
+    /// that count. It must serve no record of another kind after a JOIN.
+    #[inline]
+    pub fn counting_joins<T>(&mut self, job: &Job, work: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.joined;
+        let outcome = work(self);
+        if self.joined > before {
+            job.clients_arrived(self.joined - before);
+        }
+        outcome
+    }
+
+    /// Call within [`NodeSession::counting_joins`]. `bytes` are the record's.
+    #[inline]
     pub fn serve(
         &mut self,
-        record: Record<'_>,
+        record: &Record<'_>,
         bytes: &[u8],
         cx: &mut Context<'_>,
     ) -> Result<Progress<Operation>, Refusal> {
-        Ok(Progress::Done(match record {
+        Ok(Progress::Done(match *record {
             Record::Control(control) => self.control(control, bytes, cx)?,
             Record::Report(text) => {
                 if launch::serve(from_json(text)?, self.link_id, &mut self.transcript, cx)? {
@@ -208,6 +158,7 @@ impl NodeSession {
         }))
     }
 
+    #[inline(always)]
     fn request(
         &mut self,
         request: Request<'_>,
@@ -263,19 +214,13 @@ impl NodeSession {
             }
             Control::Use { ticket } => self.waits.tickets.begin_use(ticket)?,
             Control::Pass { ticket } => self.waits.tickets.pass(ticket, cx)?,
-            Control::Expect { rank } => _ = node.lock().reported(rank)?,
+            Control::Expect { rank } => _ = node.lock().add(rank)?,
             Control::Join { .. } if self.joined >= CLIENTS_MAX => {
                 return Err(Refusal::Misuse("more ranks than one relay may have"));
             }
             Control::Join { rank } => {
-                if let Some(rank) = rank
-                    && let Some(reported) = node.lock().reported(rank)?
-                {
-                    (reported.connections, reported.left) =
-                        (reported.connections.saturating_add(1), None);
-                }
+                rank.into_iter().try_for_each(|rank| node.lock().note_joining(rank))?;
                 self.joined += 1;
-                cx.job.client_arrived();
             }
             Control::Leave { .. }
                 if self.joined == 0 || (self.joined == 1 && !self.waits.is_empty()) =>

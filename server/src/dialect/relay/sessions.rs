@@ -52,7 +52,7 @@ pub fn resume(
     }
     drop(launchers);
     // Its old link is being served on another reactor.
-    if session.is_mid_request() || session.waits.filed > 0 {
+    if session.is_mid_request() {
         return Ok(Progress::Paused);
     }
     // This link was delayed, and its relay has long been using a later one.
@@ -92,6 +92,11 @@ impl Sessions for Mutex<Nodes> {
             *wake = Address { tag: wake.tag, ..at };
             true
         });
+    }
+
+    fn linked(&self) -> usize {
+        let nodes = self.lock();
+        nodes.sessions.len() - nodes.broken_links().count()
     }
 
     fn broken(&self) -> usize {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::nodes::{Nodes, ReportedRank, SharedNode};
+use super::nodes::{Departure, Nodes, ReportedRank, SharedNode};
 use crate::jobs::{
     Findings, Job, ProtocolState, Ranges, RankStatus, RelayedRanks, Sessions, ago, counted,
 };
@@ -50,12 +50,12 @@ fn broken_links(nodes: &Nodes, job: &Job, now: Instant) -> Option<String> {
     Some(format!("The link from {host} broke {when}, and its relay has not come back.{others}"))
 }
 
-fn status(reported: &ReportedRank) -> RankStatus {
-    match reported {
-        ReportedRank { connections: 1.., .. } => RankStatus::Connected,
-        ReportedRank { left: None, .. } => RankStatus::NotConnected,
-        ReportedRank { was_cut_off: true, .. } => RankStatus::CutOff,
-        _ => RankStatus::Disconnected,
+fn status(reported: &ReportedRank, departure: Option<&Departure>) -> RankStatus {
+    match departure {
+        _ if reported.connections > 0 => RankStatus::Connected,
+        None => RankStatus::NotConnected,
+        Some(Departure { was_cut_off: true, .. }) => RankStatus::CutOff,
+        Some(_) => RankStatus::Disconnected,
     }
 }
 
@@ -72,17 +72,22 @@ fn ranks(
     let mut named = 0;
     for node in nodes {
         let node = node.lock();
-        reported.extend(node.ranks.keys());
-        named += node.ranks.values().map(|reported| u64::from(reported.connections)).sum::<u64>();
+        reported.extend(node.ranks.iter().map(|it| it.rank));
+        named += node.ranks.iter().map(|reported| u64::from(reported.connections)).sum::<u64>();
         for state in [NotConnected, CutOff, Disconnected, Connected] {
             let is_of_note =
                 |rank| state != Connected || suspects.is_some_and(|it| it.contains(rank));
-            let alike =
-                || node.ranks.iter().filter(|(rank, it)| status(it) == state && is_of_note(**rank));
-            let ranks = Ranges::of(alike().map(|(rank, _)| *rank));
+            let alike = || {
+                node.ranks.iter().filter(|it| {
+                    status(it, node.departures.get(&it.rank)) == state && is_of_note(it.rank)
+                })
+            };
+            let ranks = Ranges::of(alike().map(|it| it.rank));
             if !ranks.is_empty() {
-                let seconds_ago =
-                    alike().filter_map(|(_, reported)| reported.left).min().map(|at| now - at);
+                let seconds_ago = alike()
+                    .filter_map(|it| Some(node.departures.get(&it.rank)?.at))
+                    .min()
+                    .map(|at| now - at);
                 let (host, count) = (Some(node.host.clone()), ranks.count());
                 findings.push(RelayedRanks { host, ranks, count, state, seconds_ago });
             }

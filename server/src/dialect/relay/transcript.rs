@@ -16,6 +16,8 @@ const HEAD_BYTES: usize = 8;
 /// The buffer of frames is never made smaller than this, nor charged less. So a full quota does
 /// not refuse a small reply.
 const SPARE_BYTES: usize = 2048;
+/// Every link has a buffer of frames at once, so it grows by a quarter, in steps of this.
+const GROWTH_BYTES: usize = 256;
 /// A request that was served once is served again, even if the limits have since been lowered.
 pub const NO_LIMITS: Limits = Limits {
     key_bytes_max: 1 << 31,
@@ -38,6 +40,8 @@ pub(super) struct Kept {
     pub seen: u64,
     frames: Vec<u8>,
     start: usize,
+    /// How many those are.
+    unseen_frames: u64,
     /// How many bytes at the end the link has yet to be given again.
     pub unrepeated: usize,
     /// How many bytes at the end the journal lacks, and whether it lacks anything.
@@ -63,22 +67,36 @@ impl Kept {
         &self.frames[self.start..]
     }
 
-    fn keep<'a>(&mut self, pieces: impl IntoIterator<Item = &'a [u8]>, is_read: bool) {
-        let at = self.frames.len();
-        self.frames.extend([0; HEAD_BYTES]);
-        pieces.into_iter().for_each(|piece| self.frames.extend_from_slice(piece));
-        let length = self.frames.len() - at - HEAD_BYTES;
-        let head = 2 * length as u64 + u64::from(is_read);
-        self.frames[at..][..HEAD_BYTES].copy_from_slice(&head.to_le_bytes());
+    #[inline]
+    fn keep<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]> + Clone, is_read: bool) {
+        let length: usize = pieces.clone().map(<[u8]>::len).sum();
+        if self.frames.capacity() - self.frames.len() < HEAD_BYTES + length {
+            self.grow(HEAD_BYTES + length);
+        }
+        self.frames.extend_from_slice(&(2 * length as u64 + u64::from(is_read)).to_le_bytes());
+        pieces.for_each(|piece| self.frames.extend_from_slice(piece));
         self.unrecorded += HEAD_BYTES + length;
+        self.unseen_frames += 1;
         self.has_changed = true;
+    }
+
+    #[cold]
+    fn grow(&mut self, more: usize) {
+        let (length, capacity) = (self.frames.len(), self.frames.capacity());
+        let capacity = (length + more).max(capacity + capacity / 4).next_multiple_of(GROWTH_BYTES);
+        self.frames.reserve_exact(capacity - length);
     }
 
     /// Returns false if the relay cannot have had so many.
     fn forget_up_to(&mut self, frames: u64) -> bool {
+        // The usual case, which need not read frames that have left the cache.
+        if frames.checked_sub(self.seen) == Some(self.unseen_frames) {
+            (self.seen, self.start, self.unseen_frames) = (frames, self.frames.len(), 0);
+        }
         while self.seen < frames {
             let Some((frame, _)) = first_frame(self.unseen()) else { return false };
             (self.seen, self.start) = (self.seen + 1, self.start + HEAD_BYTES + frame.len());
+            self.unseen_frames = self.unseen_frames.saturating_sub(1);
         }
         // The journal counts on frames that it has yet to be given.
         if 2 * self.start >= self.frames.len() && self.unrecorded == 0 {
@@ -101,6 +119,7 @@ impl Transcript {
             seen: 0,
             frames: Vec::new(),
             start: 0,
+            unseen_frames: 0,
             unrepeated: 0,
             unrecorded: 0,
             has_changed: false,
@@ -116,12 +135,12 @@ impl Transcript {
     #[inline]
     pub fn say(&mut self, frame: &[u8], cx: &mut Context<'_>) {
         cx.outbox.put(frame);
-        self.0.iter_mut().for_each(|kept| kept.keep([frame], false));
+        self.0.iter_mut().for_each(|kept| kept.keep([frame].into_iter(), false));
     }
 
     /// For a reply that is in the outbox. `answer` is what follows its first byte.
     #[inline]
-    pub fn keep_reply<'a>(&mut self, answer: impl Iterator<Item = &'a [u8]>) {
+    pub fn keep_reply<'a>(&mut self, answer: impl Iterator<Item = &'a [u8]> + Clone) {
         if let Some(kept) = &mut self.0 {
             kept.keep([&Frame::REPLY[..]].into_iter().chain(answer), false);
         }
@@ -130,7 +149,7 @@ impl Transcript {
     /// Keeps a request in place of its reply.
     #[inline]
     pub fn keep_read(&mut self, request: &[u8]) {
-        self.0.iter_mut().for_each(|kept| kept.keep([request], true));
+        self.0.iter_mut().for_each(|kept| kept.keep([request].into_iter(), true));
     }
 
     #[inline]
@@ -212,6 +231,9 @@ impl Transcript {
         if let Some(kept) = &mut self.0 {
             kept.applied = applied;
             kept.frames.extend_from_slice(frames);
+            let mut rest = frames;
+            let skip = || first_frame(rest).map(|(it, _)| rest = &rest[HEAD_BYTES + it.len()..]);
+            kept.unseen_frames += std::iter::from_fn(skip).count() as u64;
         }
         self.pay()
     }

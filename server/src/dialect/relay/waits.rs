@@ -1,7 +1,4 @@
-//! The waits that one link has parked.
-//!
-//! A merged wait is one record on the link, but here it is a wait for each of its clients. So a
-//! queue's item frees exactly one of them, and a diagnosis counts them all.
+//! The waits that one link has parked. Each is filed once, however many clients have merged in it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -9,7 +6,6 @@ use std::time::Instant;
 use ahash::HashMap;
 use muster_wire::Blobs;
 use muster_wire::relay::Frame;
-use smallvec::SmallVec;
 
 use super::tickets::{self, QueueTickets};
 use super::transcript::Transcript;
@@ -20,51 +16,19 @@ use crate::jobs::Refusal;
 use crate::journal::SessionChange;
 use crate::store::{Address, Arrival, Key, Store, Wait};
 
-/// A table this small is left as it is, so that a boot's rounds do not each allocate one.
-const SLOTS_KEPT: usize = 64;
-
 #[derive(Default)]
 pub struct Waits {
     /// By the relay's id, which is also the tag of their wake-ups.
-    pub(super) groups: HashMap<u32, Group>,
+    pub(super) parked: HashMap<u32, Wait>,
     pub(super) woken: VecDeque<u32>,
-    /// How many clients of the record being served have been filed.
-    pub(super) filed: u32,
     /// A key of the wait that was cancelled last, and when that wait began, for its retry.
     pub(super) cancelled: Option<(Key, Instant)>,
     pub(super) tickets: QueueTickets,
 }
 
-#[derive(Default)]
-pub(super) struct Group {
-    /// Oldest first.
-    pub waits: VecDeque<Wait>,
-    /// Waits on one key are released in order, and waits on several need not be.
-    pub has_several_keys: bool,
-}
-
-/// Waits of one group that have been found released.
-#[derive(Default)]
-struct Released {
-    clients: u32,
-    /// How many of them waited for just this key, which may be a queue. In runs, so that a merged
-    /// wait costs one look at the store.
-    by_key: SmallVec<[(Key, u32); 1]>,
-}
-
-impl Released {
-    fn add(&mut self, sole_key: Option<&Key>) {
-        self.clients += 1;
-        match (sole_key, self.by_key.last_mut()) {
-            (Some(key), Some((last, clients))) if key == last => *clients += 1,
-            _ => self.by_key.extend(sole_key.map(|key| (key.clone(), 1))),
-        }
-    }
-}
-
 impl Waits {
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty()
+        self.parked.is_empty()
     }
 
     #[inline]
@@ -76,49 +40,40 @@ impl Waits {
 
     /// For when wake-ups may have been missed. By id, so that a simulator's seed replays.
     pub fn wake_all(&mut self) {
-        self.woken = self.groups.keys().copied().collect();
+        self.woken = self.parked.keys().copied().collect();
         self.woken.make_contiguous().sort_unstable();
     }
 
-    /// Tells the relay how many clients of each woken wait are free.
+    /// The wait to [announce](Waits::announce) next.
     #[inline]
+    pub fn next_woken(&mut self) -> Option<(u32, &Wait)> {
+        while self.woken.pop_front_if(|id| !self.parked.contains_key(id)).is_some() {}
+        if self.woken.is_empty() {
+            self.woken = VecDeque::new();
+        }
+        let id = *self.woken.front()?;
+        Some((id, &self.parked[&id]))
+    }
+
+    /// Tells the relay how many of its clients are free. `key` is the only one that it waits for.
     pub fn announce(
         &mut self,
+        id: u32,
+        key: Option<&Key>,
         store: &Store,
         out: &mut Transcript,
         cx: &mut Context<'_>,
-    ) -> Result<Progress<()>, Refusal> {
-        // A group that is half filed must stay, or the rest of its record would start another.
-        while let Some(id) = self.woken.pop_front_if(|_| self.filed == 0) {
-            let Some(Group { waits, has_several_keys }) = self.groups.get_mut(&id) else {
-                continue;
-            };
-            let mut released = Released::default();
-            let mut is_over = |wait: &mut Wait| {
-                cx.budget.spend(1 + wait.keys().len() / 4);
-                let is_released = wait.is_released();
-                if is_released {
-                    cx.effects.parked.push(cx.now - wait.parked_at());
-                    released.add(sole_key(wait));
-                }
-                is_released
-            };
-            match has_several_keys {
-                true => waits.retain_mut(|wait| !is_over(wait)),
-                false => while waits.pop_front_if(&mut is_over).is_some() {},
-            }
-            self.release(id, released, store, out, cx)?;
-            if cx.budget.is_spent() {
-                return Ok(Progress::Paused);
-            }
-        }
-        if self.woken.capacity() > SLOTS_KEPT && self.woken.is_empty() {
-            self.woken = VecDeque::new();
-        }
-        Ok(Progress::Done(()))
+    ) -> Result<(), Refusal> {
+        self.woken.pop_front();
+        let wait = &self.parked[&id];
+        let clients = wait.released_clients();
+        cx.budget.spend(2 + wait.keys().len() / 4);
+        cx.note_waits_ended(wait, clients);
+        self.forget(id, clients);
+        self.release(id, clients, key, store, out, cx)
     }
 
-    /// The tag of `address` is the wait's id. Returns whether any client has parked.
+    /// The tag of `address` is the wait's id. Returns whether it has parked.
     pub fn wait(
         &mut self,
         address: Address,
@@ -128,25 +83,14 @@ impl Waits {
         out: &mut Transcript,
         cx: &mut Context<'_>,
     ) -> Result<Progress<bool>, Refusal> {
-        let id = address.tag;
-        if self.filed == 0 {
-            self.check_unused(id)?;
-        }
-        let since = self.since(keys.clone().next(), cx);
-        while self.filed < clients {
-            let Some(wait) = finished!(client.wait(keys, address, since, cx)?) else { break };
-            self.park(id, wait, clients, cx).has_several_keys = keys.len() > 1;
-            self.filed += 1;
-            if cx.budget.is_spent() && self.filed < clients {
-                return Ok(Progress::Paused);
-            }
-        }
-        // If the keys were there for one client, they were there for all the rest.
-        let free = clients - std::mem::take(&mut self.filed);
-        if free > 0 {
-            out.say(&Frame::release(id, free), cx);
-        }
-        Ok(Progress::Done(free < clients))
+        let (id, since) = (address.tag, self.since(keys.clone().next(), cx));
+        self.check_unused(id)?;
+        let Some(wait) = finished!(client.wait(keys, address, since, clients, cx)?) else {
+            out.say(&Frame::release(id, clients), cx);
+            return Ok(Progress::Done(false));
+        };
+        self.park(id, wait, cx);
+        Ok(Progress::Done(true))
     }
 
     pub fn arrive(
@@ -161,7 +105,7 @@ impl Waits {
         let (id, since) = (address.tag, self.since(Some(key), cx));
         self.check_unused(id)?;
         match client.store.arrive(key, world_size, address, since)? {
-            Arrival::Parked(wait) => _ = self.park(id, wait, 1, cx),
+            Arrival::Parked(wait) => self.park(id, wait, cx),
             Arrival::Passed(satisfied) => {
                 out.say(&Frame::release(id, 1), cx);
                 cx.wake(satisfied);
@@ -170,7 +114,7 @@ impl Waits {
         Ok(())
     }
 
-    /// Ends the wait of one client, if any is left. The youngest goes, so the rest keep their places.
+    /// Ends the wait of one client, if any is still parked.
     pub fn withdraw_one(
         &mut self,
         id: u32,
@@ -179,37 +123,41 @@ impl Waits {
         out: &mut Transcript,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
-        let Some(group) = self.groups.get_mut(&id) else { return Ok(()) };
-        let mut released = Released::default();
-        while let Some(wait) = group.waits.pop_back() {
-            let retry = wait.keys().first().map(|key| (key.clone(), wait.since()));
-            if timed_out {
-                self.cancelled = retry;
-            }
-            let key = sole_key(&wait).cloned();
-            if if timed_out { client.cancel(wait, cx) } else { client.abandon(wait, cx) } {
-                out.record(SessionChange::WaitsEnded { id, clients: 1 }, cx);
-                break;
-            }
-            released.add(key.as_ref());
+        let Some(wait) = self.parked.get_mut(&id) else { return Ok(()) };
+        if timed_out {
+            self.cancelled = wait.keys().first().map(|key| (key.clone(), wait.since()));
         }
-        self.release(id, released, &client.store, out, cx)
+        if client.give_up_others(wait, 1, timed_out, cx) == 1 {
+            out.record(SessionChange::WaitsEnded { id, clients: 1 }, cx);
+            return Ok(());
+        }
+        let (key, mut released) = (sole_key(wait).cloned(), wait.clients() - 1);
+        cx.note_waits_ended(wait, released);
+        let last = self.remove(id);
+        if if timed_out { client.cancel(last, cx) } else { client.abandon(last, cx) } {
+            out.record(SessionChange::WaitsEnded { id, clients: 1 }, cx);
+        } else {
+            released += 1;
+        }
+        self.release(id, released, key.as_ref(), &client.store, out, cx)
     }
 
     /// The tickets of those that were released, and not yet announced, go to other connections.
     pub fn abandon_all(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
         // By id, since a hash table's order would spoil the replay of a simulator's seed.
-        let groups = BTreeMap::from_iter(std::mem::take(&mut self.groups));
-        for wait in groups.into_values().flat_map(|group| group.waits) {
-            let key = sole_key(&wait).cloned();
-            if !client.abandon(wait, cx) {
-                key.into_iter().for_each(|key| tickets::offer_again(&key, cx));
+        for mut wait in BTreeMap::from_iter(std::mem::take(&mut self.parked)).into_values() {
+            client.give_up_others(&mut wait, u32::MAX, false, cx);
+            let (key, others) = (sole_key(&wait).cloned(), wait.clients() - 1);
+            cx.note_waits_ended(&wait, others);
+            let released = others + u32::from(!client.abandon(wait, cx));
+            if let Some(queue) = key.filter(|key| client.store.queue_len(key) > 0) {
+                (0..released).for_each(|_| tickets::offer_again(&queue, cx));
             }
         }
     }
 
     fn check_unused(&self, id: u32) -> Result<(), Refusal> {
-        match self.groups.contains_key(&id) {
+        match self.parked.contains_key(&id) {
             true => Err(Refusal::Misuse("two parked waits have one id")),
             false => Ok(()),
         }
@@ -220,56 +168,56 @@ impl Waits {
         retried.map_or(cx.now, |(_, since)| *since)
     }
 
-    fn park(&mut self, id: u32, mut wait: Wait, clients: u32, cx: &Context<'_>) -> &mut Group {
+    fn park(&mut self, id: u32, mut wait: Wait, cx: &Context<'_>) {
         wait.set_parked_at(cx.now);
-        let group = self.groups.entry(id).or_default();
-        // Most groups are of one, and would otherwise get room for four.
-        if group.waits.capacity() == 0 {
-            group.waits.reserve_exact((clients as usize).min(64));
-        }
-        group.waits.push_back(wait);
-        group
+        self.parked.insert(id, wait);
     }
 
-    /// Forgets the group if it is empty. Nobody pays for empty slots.
-    pub(super) fn shrink(&mut self, id: u32) {
-        let Some(Group { waits, .. }) = self.groups.get_mut(&id) else { return };
-        if waits.is_empty() {
-            self.groups.remove(&id);
-            if self.groups.capacity() > SLOTS_KEPT.max(4 * self.groups.len()) {
-                self.groups.shrink_to(2 * self.groups.len());
-            }
-        } else if waits.capacity() > 4 * waits.len() {
-            waits.shrink_to(2 * waits.len());
+    /// Forgets so many of a wait's clients. Returns the wait if they were its last.
+    pub(super) fn forget(&mut self, id: u32, clients: u32) -> Option<Wait> {
+        let wait = self.parked.get_mut(&id)?;
+        if clients < wait.clients() {
+            wait.forget_clients(clients);
+            return None;
         }
+        Some(self.remove(id))
+    }
+
+    /// Nobody pays for empty slots.
+    fn remove(&mut self, id: u32) -> Wait {
+        let wait = self.parked.remove(&id).expect("the caller has just seen it");
+        if self.parked.capacity() > 4 * self.parked.len() {
+            self.parked.shrink_to(2 * self.parked.len());
+        }
+        wait
     }
 
     fn release(
         &mut self,
         id: u32,
-        Released { mut clients, by_key }: Released,
+        clients: u32,
+        sole_key: Option<&Key>,
         store: &Store,
         out: &mut Transcript,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
-        self.shrink(id);
-        if clients > 0 {
-            self.cancelled = None;
-            out.record(SessionChange::WaitsEnded { id, clients }, cx);
+        if clients == 0 {
+            return Ok(());
         }
+        self.cancelled = None;
+        out.record(SessionChange::WaitsEnded { id, clients }, cx);
         // A queue that has emptied since owes nobody a ticket.
-        for (queue, consumers) in by_key.iter().filter(|(key, _)| store.queue_len(key) > 0) {
-            for left in (1..=*consumers).rev() {
-                let ticket = self.tickets.grant(queue, cx).inspect_err(|_| {
-                    (0..left).for_each(|_| tickets::offer_again(queue, cx));
-                })?;
-                out.record(SessionChange::Ticket { ticket, queue }, cx);
-                out.say(&Frame::Ticket { id, ticket }.encode(), cx);
-            }
-            clients -= consumers;
-        }
-        if clients > 0 {
+        let Some(queue) = sole_key.filter(|key| store.queue_len(key) > 0) else {
             out.say(&Frame::release(id, clients), cx);
+            return Ok(());
+        };
+        cx.budget.spend(clients as usize);
+        for left in (1..=clients).rev() {
+            let ticket = self.tickets.grant(queue, cx).inspect_err(|_| {
+                (0..left).for_each(|_| tickets::offer_again(queue, cx));
+            })?;
+            out.record(SessionChange::Ticket { ticket, queue }, cx);
+            out.say(&Frame::Ticket { id, ticket }.encode(), cx);
         }
         Ok(())
     }
@@ -281,25 +229,17 @@ mod tests {
     use crate::accounts::Account;
 
     #[test]
-    fn tables_shrink_as_their_waits_go() {
+    fn the_table_shrinks_as_its_waits_go() {
         let store = Store::new(Account::server(), 1);
-        let wait = || {
-            let address = Address { reactor: 0, connection: 0, tag: 0 };
-            match store.arrive(b"barrier", i64::MAX, address, Instant::now()).unwrap() {
-                Arrival::Parked(wait) => wait,
-                Arrival::Passed(_) => panic!("nobody passes"),
-            }
+        let wait = || match store.arrive(b"b", i64::MAX, Address::NOWHERE, Instant::now()).unwrap()
+        {
+            Arrival::Parked(wait) => wait,
+            Arrival::Passed(_) => panic!("nobody passes"),
         };
         let mut waits = Waits::default();
-        for id in (0..1000).chain([0; 1000]) {
-            waits.groups.entry(id).or_default().waits.push_back(wait());
-        }
-        for id in (1..1000).chain([0; 1000]) {
-            waits.groups.get_mut(&id).unwrap().waits.pop_back();
-            waits.shrink(id);
-        }
-        assert_eq!(waits.groups.len(), 1);
-        assert!(waits.groups.capacity() <= SLOTS_KEPT);
-        assert!(waits.groups[&0].waits.capacity() <= 4);
+        waits.parked.extend((0..1000).map(|id| (id, wait())));
+        (1..1000).for_each(|id| _ = waits.forget(id, 1));
+        assert_eq!(waits.parked.len(), 1);
+        assert!(waits.parked.capacity() <= 4);
     }
 }

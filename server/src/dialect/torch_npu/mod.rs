@@ -81,7 +81,7 @@ impl Dialect for TorchNpu {
             return Ok(Step::Paused);
         };
         self.decoder.next_request();
-        Ok(Step::Served { operation, bytes })
+        Ok(Step::served(operation, bytes))
     }
 
     fn wake(&mut self, tag: u32) {
@@ -181,7 +181,7 @@ fn serve(
         }
         Request::Wait { keys } => {
             let address = Address { tag: header.tag, ..cx.address };
-            match finished!(client.wait(keys, address, cx.now, cx)?) {
+            match finished!(client.wait(keys, address, cx.now, 1, cx)?) {
                 Some(wait) => waits.park(header, wait, cx),
                 None => reply(header, &[READY], cx),
             }
@@ -245,7 +245,7 @@ impl Waits {
                 && let Some((layout, wait)) = self.remove(tag)
             {
                 reply(Header { layout, kind: Kind::Wait, tag }, &[READY], cx);
-                cx.effects.parked.push(cx.now - wait.parked_at());
+                cx.note_waits_ended(&wait, 1);
             }
         }
     }

@@ -62,11 +62,11 @@ impl Dialect for XgBoost {
             Self::Greeting => {
                 cx.outbox.put(&MAGIC);
                 *self = Self::Listening;
-                Ok(Step::Served { operation: Operation::Validate, bytes: MAGIC.len() })
+                Ok(Step::served(Operation::Validate, MAGIC.len()))
             }
             Self::Listening => {
                 let Some((request, bytes)) = decode(input)? else { return Ok(Step::Idle) };
-                Ok(Step::Served { operation: self.serve(request, cx)?, bytes })
+                Ok(Step::served(self.serve(request, cx)?, bytes))
             }
             Self::Parked { .. } if !input.is_empty() => {
                 Err(Refusal::Misuse("an XGBoost worker sent more after its start"))
@@ -75,7 +75,7 @@ impl Dialect for XgBoost {
                 let successor = cx.job.state::<Tracker>().collect(ticket);
                 if let Some(next) = successor {
                     cx.outbox.put(&next_worker_frame(next.rank, next.listener));
-                    cx.effects.parked.push(cx.now - since);
+                    cx.effects.parked.push((cx.now - since, 1));
                     self.finish(cx);
                 }
                 Ok(Step::Idle)
@@ -87,7 +87,7 @@ impl Dialect for XgBoost {
     fn leave(&mut self, _: Option<&Refusal>, cx: &mut Context<'_>) -> Progress<()> {
         if let Self::Parked { ticket, since } = std::mem::replace(self, Self::Done) {
             cx.job.state::<Tracker>().withdraw(ticket);
-            cx.effects.parked.push(cx.now - since);
+            cx.effects.parked.push((cx.now - since, 1));
         }
         Progress::Done(())
     }

@@ -1,6 +1,6 @@
 //! "Why is my job stuck?" `docs/why.md` describes the answer.
 //!
-//! It runs on the asker's thread and locks one shard at a time, so the reactors go on serving.
+//! It runs on the asker's thread and locks a few keys at a time, so the reactors go on serving.
 
 mod family;
 mod gathering;

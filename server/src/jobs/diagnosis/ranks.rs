@@ -31,10 +31,10 @@ pub fn missing(job: &Job<'_>, leads: &[&Key], wanted: &[&Key]) -> Vec<Missing> {
         .iter()
         .map(|key| Family::candidates(key).map(|it| (it, Vec::new())).collect())
         .collect();
-    for shard in 0..job.store.shard_count() {
-        job.store.visit_shard(shard, |view| {
+    if candidates.iter().any(|families| !families.is_empty()) {
+        job.store.visit(|view| {
             for (family, written) in candidates.iter_mut().flatten().filter(|_| view.has_value()) {
-                written.extend(family.member(view.key));
+                written.extend(family.member(view.name()));
             }
         });
     }
@@ -52,6 +52,7 @@ pub fn missing(job: &Job<'_>, leads: &[&Key], wanted: &[&Key]) -> Vec<Missing> {
 
 fn finding(job: &Job<'_>, family: Family<'_>, mut written: Vec<u32>, wanted: &[&Key]) -> Missing {
     written.sort_unstable();
+    written.dedup();
     let awaited = wanted.iter().filter_map(|key| family.member(key));
     let seen = awaited.chain(written.last().copied()).max().map_or(0, |highest| highest + 1);
     let world = job.ranks.unwrap_or(0).max(seen);

@@ -36,7 +36,7 @@ impl Scene {
     }
 
     fn connect(&mut self, wait: Option<Wait>) {
-        self.job.client_arrived();
+        self.job.clients_arrived(1);
         self.held.push((self.job.admit(Ipv4Addr::LOCALHOST.into()).unwrap(), wait));
     }
 

@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use super::family::{Family, show_key};
 use super::seconds;
-use crate::accounts::Resource;
 use crate::jobs::Job;
 use crate::store::{BarrierView, Key, Parked, Store};
 
@@ -23,22 +22,7 @@ const COUNTER_BARRIERS: [(&[u8], &[u8]); 2] =
 /// How long the job's oldest parked wait, or unfinished gathering, has lasted.
 pub fn longest_wait(job: &Job, now: Instant) -> Option<Duration> {
     let gatherings = job.gatherings(now).into_iter().map(|it| it.longest_seconds);
-    gatherings.chain(longest_parked(job, now)).max()
-}
-
-fn longest_parked(job: &Job, now: Instant) -> Option<Duration> {
-    if job.account.used(Resource::Waits) == 0 {
-        return None;
-    }
-    let store = job.store();
-    let mut oldest = None;
-    for shard in 0..store.shard_count() {
-        store.visit_shard(shard, |view| {
-            let parked = view.waiters().into_iter().chain(view.barrier().map(|it| it.parked));
-            oldest = parked.map(|parked| parked.oldest).chain(oldest).min();
-        });
-    }
-    Some(now - oldest?)
+    gatherings.chain(job.store().oldest_wait().map(|oldest| now - oldest)).max()
 }
 
 #[derive(Default)]
@@ -76,20 +60,20 @@ pub struct Barrier {
 impl Survey {
     pub fn of(store: &Store) -> Self {
         let mut survey = Self::default();
-        for shard in 0..store.shard_count() {
-            store.visit_shard(shard, |view| {
-                if survey.awaited.len() < KEYS_MAX {
-                    survey.awaited.extend(view.waiters().map(|parked| (view.key.clone(), parked)));
-                }
-                if survey.barriers.len() < KEYS_MAX {
-                    survey
-                        .barriers
-                        .extend(view.barrier().map(|barrier| (view.key.clone(), barrier)));
-                }
-            });
+        if store.oldest_wait().is_none() {
+            return survey;
         }
+        store.visit(|view| {
+            if survey.awaited.len() < KEYS_MAX {
+                survey.awaited.extend(view.waiters().map(|parked| (view.key(), parked)));
+            }
+            if survey.barriers.len() < KEYS_MAX {
+                survey.barriers.extend(view.barrier().map(|barrier| (view.key(), barrier)));
+            }
+        });
         // Hash order would make two diagnoses of one state differ.
         survey.awaited.sort_unstable_by(|a, b| (a.1.oldest, &*a.0).cmp(&(b.1.oldest, &*b.0)));
+        survey.awaited.dedup_by(|a, b| a.0 == b.0);
         survey
     }
 

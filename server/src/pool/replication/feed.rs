@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 
 use crate::accounts::Resource;
 use crate::jobs::Job;
-use crate::journal::Follower;
+use crate::journal::{Follower, is_due_for_checkpoint};
 use crate::pool::Member;
 use crate::pool::failover::CopyId;
 use crate::pool::failover::message::{BODY_BYTES_MAX, Frame, Order};
@@ -22,8 +22,6 @@ const BACKLOG_SLACK_BYTES: u64 = 256 << 20;
 /// Dropping it ends the feed.
 pub struct FeedHandle {
     task: AbortHandle,
-    job: Arc<Job>,
-    has_blocks: Arc<Notify>,
     held: Arc<Notify>,
 }
 
@@ -73,9 +71,9 @@ impl FeedHandle {
         let (member, on_held) = (member.clone(), held.clone());
         let mut feed = Feed {
             member,
-            job: job.clone(),
+            job,
             copy,
-            has_blocks: has_blocks.clone(),
+            has_blocks,
             backlog,
             present: None,
             position: 0,
@@ -86,14 +84,7 @@ impl FeedHandle {
             feed.run(&to, &on_held).await;
             feed.member.lead(|leader, now| leader.handle_feed_failed(copy, now));
         });
-        Self { task: task.abort_handle(), job, has_blocks, held }
-    }
-
-    /// A change that only a checkpoint has, such as a new hold, brings no block to wake the feed.
-    pub fn check_for_changes(&self) {
-        if self.job.journal.is_due_for_checkpoint(0, &self.job.account) {
-            self.has_blocks.notify_one();
-        }
+        Self { task: task.abort_handle(), held }
     }
 
     /// Replies are held now, so the rules need to know how far the journal had come.
@@ -113,8 +104,7 @@ impl Feed {
     async fn run(&mut self, to: &mpsc::Sender<Frame>, held: &Notify) -> Option<()> {
         loop {
             let (job, since) = (&self.job, self.bytes_since_checkpoint);
-            let is_due =
-                self.present.is_none() || job.journal.is_due_for_checkpoint(since, &job.account);
+            let is_due = self.present.is_none() || is_due_for_checkpoint(since, &job.account);
             if self.next.is_none() && is_due {
                 self.next = Some(self.begin_checkpoint());
             }

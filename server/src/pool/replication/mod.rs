@@ -127,8 +127,7 @@ impl Member {
             self.move_jobs_away();
         }
         self.dial_all();
-        let State { feeds, departed, .. } = &mut *self.replication.state.lock();
-        feeds.values().for_each(FeedHandle::check_for_changes);
+        let departed = &mut self.replication.state.lock().departed;
         departed.drain(..departed.partition_point(|(at, _)| at.elapsed() >= DEPARTED_FOR));
     }
 

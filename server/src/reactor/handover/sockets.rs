@@ -32,6 +32,10 @@ impl<P: Platform> PausedReactors<P> {
                 dials: its_dials,
                 ending: _,
                 intake: _,
+                accepted: _,
+                woken: _,
+                must_flush: _,
+                late_wakes: _,
                 in_rotation: _,
             } = &reactor.jobs[job_index];
             if let Some(listener) = listener {

@@ -10,10 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
 use super::Linux;
-use crate::reactor::driver::{Events, Flow};
-
-/// Connections taken from one listener in one poll.
-const ACCEPTS_MAX: usize = 1024;
+use crate::reactor::driver::{ACCEPTS_MAX, Events, Flow};
 
 pub enum Backlog {
     Empty,

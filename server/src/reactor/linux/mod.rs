@@ -48,6 +48,10 @@ impl Platform for Linux {
         Instant::now()
     }
 
+    fn sleep(&self, time: Duration) {
+        std::thread::sleep(time);
+    }
+
     fn dial(&self, to: SocketAddr) -> io::Result<OwnedFd> {
         socket::dial(to)
     }

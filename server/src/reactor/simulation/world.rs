@@ -202,7 +202,7 @@ impl World {
                 Trace::Effect(effect) => history.effects.push(effect),
                 Trace::Refused(refusal) => history.refusal = Some(refusal),
                 Trace::Woken => history.wakes += 1,
-                Trace::Parked(time) => self.parked.push(time),
+                Trace::Parked(time, clients) => self.parked.extend((0..clients).map(|_| time)),
                 Trace::Sending { footprint } => {
                     history.outbox_footprint_max = history.outbox_footprint_max.max(footprint);
                 }

@@ -117,6 +117,49 @@ fn an_item_frees_one_rank_of_a_merged_wait_and_not_one_that_is_cancelling() {
 }
 
 #[test]
+fn a_merged_wait_costs_what_one_ranks_does() {
+    let cost = |ranks: u32| {
+        let (mut world, mut node) = start();
+        let ranks = Vec::from_iter((0..ranks).map(|rank| node.join(rank)));
+        node.flush(&mut world);
+        let before = (world.used(Resource::Bytes), world.steps_spent);
+        ranks.iter().for_each(|&rank| node.send(rank, request().wait(&["a", "b", "c"])));
+        node.flush(&mut world);
+        assert_eq!(world.used(Resource::Waits), ranks.len() as u64);
+        (world.used(Resource::Bytes) - before.0, world.steps_spent - before.1)
+    };
+    assert_eq!(cost(64), cost(1));
+}
+
+#[test]
+fn adds_in_a_row_get_a_total_each_and_only_those_that_overflow_are_refused() {
+    let (mut world, mut node) = start();
+    let ranks = node.join_all::<4>();
+    for (delta, fitting) in [(-3, 4), (i64::MAX / 2, 2)] {
+        ranks.iter().for_each(|&rank| node.send(rank, request().add(delta.to_string(), delta)));
+        node.flush(&mut world);
+        for (place, rank) in (1..).zip(ranks) {
+            let total = (place <= fitting).then(|| (delta * place).to_le_bytes().to_vec());
+            assert_eq!(node.ranks.connected(rank).refusal.is_none(), total.is_some());
+            assert_eq!(node.replies(rank), total.unwrap_or_default());
+        }
+    }
+}
+
+#[test]
+fn only_a_link_with_a_session_follows_its_job_in_a_drain() {
+    for has_session in [false, true] {
+        let mut world = World::new();
+        let credential = world.job.credential();
+        let mut node = Node::open_with(&mut world, "node", credential.as_bytes()).unwrap();
+        has_session.then(|| node.relay.open_session(7));
+        node.join(0);
+        node.flush(&mut world);
+        assert_eq!(world.job.has_direct_clients(), !has_session);
+    }
+}
+
+#[test]
 fn each_barrier_counts_and_a_cancel_takes_only_its_own_arrival_back() {
     let (mut world, mut node) = start();
     let [a, b, c] = node.join_all();
