@@ -37,6 +37,13 @@ pub struct Job<O = Options> {
     pub protection: String,
     #[serde(default)]
     pub recoveries: u32,
+    #[serde(default)]
+    pub stuck: bool,
+    pub user: Option<String>,
+    pub scheduler_id: Option<String>,
+    /// [`SUCCEEDED`] or [`FAILED`], if it has ended and its launchers have said.
+    pub outcome: Option<String>,
+    pub first_failure: Option<Failure>,
     /// Only in the answer to a launcher.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<LinkTerms>,
@@ -46,6 +53,26 @@ pub struct Job<O = Options> {
 }
 
 pub const UNPROTECTED: &str = "none";
+pub const SUCCEEDED: &str = "succeeded";
+pub const FAILED: &str = "failed";
+
+/// A launcher that did not leave with status 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub host: String,
+    /// Its rank or node rank.
+    pub rank: Option<u32>,
+    /// The command's status, or minus its signal. `None` if the launcher was killed or cut off.
+    pub status: Option<i32>,
+}
+
+/// A report, with the job that it is about.
+#[derive(Serialize, Deserialize)]
+pub struct AboutJob<T, O = Options> {
+    pub job: Job<O>,
+    #[serde(flatten)]
+    pub report: T,
+}
 
 fn unprotected() -> String {
     UNPROTECTED.into()
@@ -79,6 +106,10 @@ impl<O> Job<O> {
         full_name(&self.name, self.launch_id.as_deref())
     }
 
+    pub fn has_full_name(&self, full_name: &str) -> bool {
+        split_full_name(full_name) == (&*self.name, self.launch_id.as_deref())
+    }
+
     pub fn is_live(&self) -> bool {
         self.state == "running"
     }
@@ -86,7 +117,8 @@ impl<O> Job<O> {
     /// The counts stay as they were at the end.
     pub fn ended(self, reason: &str, at: SystemTime) -> Self {
         let (ended_at, end_reason) = (Some(Timestamp(at)), Some(reason.into()));
-        Self { state: "ended".into(), ended_at, end_reason, protection: unprotected(), ..self }
+        let (state, protection) = ("ended".into(), unprotected());
+        Self { state, ended_at, end_reason, protection, stuck: false, ..self }
     }
 
     /// As `HOST:PORT`.
@@ -98,6 +130,14 @@ impl<O> Job<O> {
 /// Reads `NAME` or `NAME@LAUNCH_ID`. Launches may share a name, so only the whole tells jobs apart.
 pub fn split_full_name(full_name: &str) -> (&str, Option<&str>) {
     full_name.split_once('@').map_or((full_name, None), |(name, id)| (name, Some(id)))
+}
+
+/// Reads the name of a round of torchrun: its agents' job's name, perhaps cut short, the start of
+/// that job's id, and the round's number.
+pub fn split_round(name: &str) -> Option<(&str, &str, u64)> {
+    let (rest, number) = name.rsplit_once(".round-")?;
+    let (name, id) = rest.rsplit_once('.').filter(|(_, id)| !id.is_empty())?;
+    Some((name, id, number.parse().ok()?))
 }
 
 pub fn full_name(name: &str, launch_id: Option<&str>) -> String {

@@ -28,6 +28,10 @@ pub struct JobRequest {
     pub xgboost_stop_on_error: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launch: Option<LaunchRequest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduler_id: Option<String>,
 }
 
 /// Marks the caller as a launcher.
