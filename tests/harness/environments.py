@@ -43,6 +43,8 @@ def conda_pytorch(version: str) -> Environment:
 
 
 ENVIRONMENTS = {
+    "chromium": Debian(("chromium", "fonts-dejavu-core")),
+    "playwright": Environment(pypi=("playwright<2",)),
     "etcd": Debian(("etcd-server",)),
     "linters": Environment(pypi=("ruff==0.17.8", "mypy==2.5.0")),
     "maturin": Environment(pypi=("maturin>=1.9,<2",)),

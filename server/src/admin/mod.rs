@@ -15,6 +15,7 @@ mod job_metrics;
 mod jobs;
 mod launch_tokens;
 mod metrics;
+mod page;
 mod pooled;
 mod refusals;
 mod reply;

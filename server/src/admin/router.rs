@@ -10,10 +10,15 @@ use axum::routing::{get, post, put};
 
 use super::pooled::{self, PoolLayer, peers};
 use super::reply::{Answer, Reply};
-use super::{auth, drain, health, jobs, metrics, upgrade};
+use super::{auth, drain, health, jobs, metrics, page, upgrade};
 use crate::pool::{ATTEMPTS_PATH, LAUNCH_PATH, Member, NAME_USE_PATH, PING_PATH, STREAM_PATH};
 
 pub fn router(member: Option<Arc<Member>>) -> Router {
+    let api = api(member);
+    page::routes(api.clone()).method_not_allowed_fallback(no_such_method).merge(api)
+}
+
+fn api(member: Option<Arc<Member>>) -> Router {
     // In a pool, each of these is answered by the server that has the job.
     let mut about_jobs = Router::new()
         .route("/v1/jobs", get(jobs::list))

@@ -1,0 +1,127 @@
+"""The status page, in real Chromium on a host of its own."""
+
+import json
+import re
+
+from harness.browser import Browser
+from harness.hosts import Server
+from harness.launches import counts, plain_ranks
+from harness.pytorch_wire import Op, request
+from harness.torchrun import eventually
+
+pytest_plugins = ["harness.launches"]
+
+PAGE = "http://store:29501/"
+HOSTILE = "<img src=x onerror=alert(1)>'\"&amp;"
+VALUE = b"a-value-that-must-stay-secret"
+PHONE, DESK = {"width": 360, "height": 740}, {"width": 1100, "height": 700}
+
+
+def sign_in(token):
+    return ("fill", "#token", token), ("press", "#token", "Enter")
+
+
+def until(selector):
+    return "wait_for_selector", selector
+
+
+def rows(shown, table):
+    """The first two cells of each."""
+    return [line.split("\t")[:2] for line in shown["parts"][table].splitlines()[1:] if "\t" in line]
+
+
+def stuck_job(hosts, server):
+    """Rank 3 is launched and never connects. Returns the connection that waits for it."""
+    ranks = plain_ranks(hosts, range(4), 4, job="train-7", MUSTER_TOKEN="vision")
+    assert counts(ranks[:3]) == [1, 2, 3]
+    ranks[3].variables()
+    waiter = hosts["node0"].dial_store(*ranks[0].variables()["MUSTER_RELAY"].split(":"))
+    waiter.call(request(Op.SET, b"address/0", VALUE))
+    waiter.socket.sendall(request(Op.WAIT, [HOSTILE.encode()]).encode())
+    eventually(lambda: server.leased()["train-7"]["stuck"], "the job to be stuck")
+    return ranks
+
+
+def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
+    server = Server(hosts, "--stuck-after=1s", tenants=["vision", "speech"])
+    browser = Browser(hosts, hosts["stranger"])
+    healthy = plain_ranks(hosts, range(2), 2, job="a-healthy", MUSTER_TOKEN="vision")
+    others = plain_ranks(hosts, range(2), 2, job="of-speech", MUSTER_TOKEN="speech")
+    assert counts(healthy) == counts(others) == [1, 2]
+    crash = ["muster", "run", "--job=crashed", "--ranks=1", "--", "sh", "-c", "exit 3"]
+    assert hosts["node1"].start(*crash, RANK=0, MUSTER_TOKEN="vision").wait() == 3
+    server.call("PUT", "/jobs/made-ahead?tenant=vision", user=HOSTILE, scheduler_id=HOSTILE)
+    stuck = stuck_job(hosts, server)
+
+    shown = browser.do(("set_viewport_size", DESK), ("goto", PAGE), until("#token"))
+    assert "train-7" not in shown["html"]
+    shown = browser.do(*sign_in("wrong"), until("#notice"))
+    assert shown["parts"]["notice"] == "Refused: the token is not known."
+
+    shown = browser.do(*sign_in("vision"), until("#live"))
+    assert shown["parts"]["headline"] == "1 job is stuck"
+    assert rows(shown, "live") == [
+        *(["train-7", "!stuck"], ["a-healthy", "·running"], ["made-ahead", "·running"])
+    ]
+    assert rows(shown, "ended") == [["crashed", "×failed"]]
+    assert rows(shown, "hosts") == [["node1", "1"]]
+    assert "speech" not in shown["html"]
+    assert "<img src=x" in shown["parts"]["live"] and "<img" not in shown["html"]
+    browser.screenshot("overview")
+
+    shown = browser.do(("click", "text=train-7"), until("#rank-grid"))
+    assert re.search(r"[Rr]ank 3\b.*node1", shown["parts"]["headline"])
+    # The marks tell the states apart without colour.
+    assert shown["parts"]["rank-grid"].split() == ["·", "·", "·", "○"]
+    assert shown["parts"]["host-grid"].split() == ["·", "○"]
+    assert "3 of 4 ranks connected" in shown["text"]
+    assert "<img src=x" in shown["parts"]["diagnosis"] and "<img" not in shown["html"]
+    assert VALUE.decode() not in shown["html"]
+    browser.screenshot("job")
+    assert not browser.do(("set_viewport_size", PHONE))["overflows"]
+    browser.screenshot("job-on-a-phone")
+
+    assert stuck[3].count() == 4
+    browser.do(until("text=4 of 4 ranks connected"))
+    assert not browser.do(("click", "#home"), until("#live"))["overflows"]
+    browser.screenshot("overview-on-a-phone")
+    shown = browser.do(("click", "#ended >> text=crashed"), until("#rank-grid"))
+    assert "0: failed, status 3" in shown["parts"]["hosts"]
+
+    for view in ["job=of-speech", "job=of-speech&tenant=speech", "tenant=speech"]:
+        browser.do(("goto", PAGE), ("reload",), ("goto", f"{PAGE}#{view}"))
+        shown = browser.do(until("#notice"))
+        assert shown["parts"]["view"] == ""
+    shown = browser.do(("goto", f"{PAGE}#"), ("click", "#forget"), until("#token"))
+    assert "train-7" not in shown["html"]
+    shown = browser.do(*sign_in("operator"), until("#live"))
+    assert {"train-7", "of-speech"} < {name for name, _ in rows(shown, "live")}
+
+    server.process.kill()
+    shown = browser.do(("fill", "#find", "x"), until("text=the server does not answer"))
+    assert "train-7" in shown["parts"]["live"]
+    for method, url in shown["requests"]:
+        assert method == "GET" and url.startswith(PAGE) and "operator" not in url
+
+
+def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
+    server = Server(hosts)
+    browser = Browser(hosts, hosts["stranger"])
+    for number in range(1000):
+        server.call("PUT", f"/jobs/job-{number}")
+    job = server.call("PUT", "/jobs/large", ranks=131_072)
+    for node in range(31):
+        # A relay's hello, a JOIN for each of its ranks, and the end of its batch.
+        host, ranks = b"gpu-%02d" % node, range(node * 4096, (node + 1) * 4096)
+        hello = b"MUSTRLAY\2\0\0\0\0\0" + len(host).to_bytes(2, "little") + host
+        joins = b"".join(b"\x84" + rank.to_bytes(4, "little") for rank in ranks)
+        hosts["node0"].connect("store", job["port"]).sendall(hello + joins + b"\x86")
+    eventually(lambda: server.call("GET", "/jobs/large")["clients_seen"] == 31 * 4096, "ranks")
+
+    shown = browser.do(("set_viewport_size", DESK), ("goto", PAGE), until("#live"))
+    assert len(rows(shown, "live")) == 100 and shown["elements"] < 2000
+    shown = browser.do(("fill", "#find", "larg"), until("#live >> text=large"))
+    shown = browser.do(until("#live tbody tr:only-child"), ("click", "text=large"), until("#curve"))
+    cells = shown["parts"]["rank-grid"].split()
+    assert cells == ["·"] * 992 + ["?"] * 32 and shown["elements"] < 2000, json.dumps(cells)
+    browser.screenshot("large-job")
