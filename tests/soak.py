@@ -14,8 +14,8 @@ from harness.musterd import DRIVERS, PLACEMENTS, Musterd
 from harness.processes import PATIENCE_SECONDS
 from harness.pytorch_wire import Connection, Op, request
 
-FLAGS = [*PLACEMENTS["spread"], "--job-idle", "1s", "--port-rest", "2s"]
-# The server remembers 256 ended jobs, so it is meant to grow until then.
+FLAGS = [*PLACEMENTS["spread"], "--job-idle", "1s", "--port-rest", "2s", "--history-max", "256"]
+# That server remembers 256 ended jobs, so it is meant to grow until then.
 WARM_UP_JOBS = 512
 JOBS_PER_SAMPLE = 70
 SAMPLES_MIN = 9

@@ -114,7 +114,7 @@ impl Server {
     /// Ends the job under its clients, and checks that all it was charged comes back.
     pub fn end(&self, job @ (tenant, name): JobName) {
         let account = self.job(job).account.clone();
-        self.registry.end(Target { caller: &self.caller(tenant), name, id: None }).unwrap();
+        self.registry.end(Target { caller: &self.caller(tenant), name, id: None }, None).unwrap();
         self.registry.sweep();
         assert_nothing_is_charged(&account);
     }

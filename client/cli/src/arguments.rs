@@ -41,6 +41,9 @@ Examples:
   muster job create train-7 --ranks 64 --network 10.1.0.0/16
   muster job show train-7 --json | jq .port
   muster job list --ended
+  muster job list --state stuck --user ada
+  muster job roster train-7 --rank 12
+  muster job timeline train-7
   muster job end train-7";
 
 const WHY_EXAMPLES: &str = "\
@@ -48,6 +51,16 @@ Examples:
   muster why train-7
   muster why 29500                       the standing job on that port
   muster why train-7 --json | jq .stuck";
+
+const HOSTS_EXAMPLES: &str = "\
+Examples:
+  muster hosts
+  muster hosts --host rack7 --json | jq '.hosts[].faults'";
+
+const STATUS_EXAMPLES: &str = "\
+Examples:
+  muster status
+  muster status --json | jq '.servers[] | select(.state != \"serving\")'";
 
 const BOOTSTRAP_ID_EXAMPLES: &str = "\
 Examples:
@@ -141,6 +154,20 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Rank the hosts that were late, lost or failed in recent jobs
+    #[command(after_help = HOSTS_EXAMPLES)]
+    Hosts {
+        #[command(flatten)]
+        filter: HostFilter,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show the servers, and tenants' use against quota
+    #[command(after_help = STATUS_EXAMPLES)]
+    Status {
+        #[command(flatten)]
+        format: Format,
+    },
     /// Mint an NCCL, rocSHMEM or MSCCL++ unique id whose root is a job's port
     #[command(after_help = BOOTSTRAP_ID_EXAMPLES)]
     BootstrapId(BootstrapIdArgs),
@@ -181,14 +208,27 @@ pub enum JobAction {
         options: JobOptions,
     },
     /// List live jobs
-    List {
-        /// Include recently ended jobs
-        #[arg(long)]
-        ended: bool,
-    },
+    List(ListFilter),
     /// Show a live job
     Show {
         /// The job's name, or a standing job's port
+        #[arg(value_parser = name())]
+        name: String,
+    },
+    /// Show which ranks are on which host, their states and their exit statuses
+    Roster {
+        /// A live or recently ended job
+        #[arg(value_parser = name())]
+        name: String,
+        /// Only the host that has this rank
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+        #[command(flatten)]
+        filter: HostFilter,
+    },
+    /// Show how a job started, and which hosts were slow
+    Timeline {
+        /// A live or recently ended job
         #[arg(value_parser = name())]
         name: String,
     },
@@ -198,6 +238,58 @@ pub enum JobAction {
         #[arg(value_parser = name())]
         name: String,
     },
+}
+
+#[derive(Args, Default)]
+pub struct ListFilter {
+    /// Include recently ended jobs
+    #[arg(long)]
+    pub ended: bool,
+    /// Only jobs in this state; `running` includes stuck ones
+    #[arg(long, value_parser = ["running", "stuck", "ended", "failed", "succeeded"])]
+    pub state: Option<String>,
+    /// Only this user's jobs
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// Only jobs with this text in their name or their scheduler's id
+    #[arg(long, value_name = "TEXT")]
+    pub name: Option<String>,
+    /// By name, or with the newest, the stuck or the largest first
+    #[arg(long, value_name = "KEY")]
+    #[arg(value_parser = ["name", "created", "stuck", "connections", "waiters", "bytes"])]
+    pub sort: Option<String>,
+    /// At most this many jobs
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u32>,
+}
+
+impl ListFilter {
+    pub fn query(&self) -> [(&'static str, Option<String>); 6] {
+        [
+            ("ended", self.ended.then(|| "true".into())),
+            ("state", self.state.clone()),
+            ("user", self.user.clone()),
+            ("name", self.name.clone()),
+            ("sort", self.sort.clone()),
+            ("limit", self.limit.map(|limit| limit.to_string())),
+        ]
+    }
+}
+
+#[derive(Args)]
+pub struct HostFilter {
+    /// Only hosts with this text in their name
+    #[arg(long, value_name = "TEXT")]
+    pub host: Option<String>,
+    /// At most this many hosts, the worst first [default: 64]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u32>,
+}
+
+impl HostFilter {
+    pub fn query(&self) -> [(&'static str, Option<String>); 2] {
+        [("host", self.host.clone()), ("limit", self.limit.map(|limit| limit.to_string()))]
+    }
 }
 
 /// Which job a launcher joins, and how its ranks reach it.
@@ -346,7 +438,7 @@ impl From<&JobOptions> for JobRequest {
             paddle_quick_ack: options.no_paddle_quick_ack.then_some(false),
             xgboost_sort_by: options.xgboost_sort_by.clone(),
             xgboost_stop_on_error: options.xgboost_stop_on_error.then_some(true),
-            launch: None,
+            ..Self::default()
         }
     }
 }

@@ -7,9 +7,12 @@ mod bootstrap_id;
 mod drain;
 mod failure;
 mod for_load;
+mod owner;
+mod records;
 mod relay;
 mod reports;
 mod run;
+mod status;
 mod terminal;
 mod upgrade;
 mod variables;
@@ -41,6 +44,12 @@ pub fn main() -> ExitCode {
         }
         Command::Why { name, format } => {
             api().and_then(|api| reports::why(&api, &name, format)).and_then(print)
+        }
+        Command::Hosts { filter, format } => {
+            api().and_then(|api| records::hosts(&api, &filter, format)).and_then(print)
+        }
+        Command::Status { format } => {
+            api().and_then(|api| status::status(&api, format)).and_then(print)
         }
         Command::BootstrapId(args) => {
             api().and_then(|api| bootstrap_id::mint(&api, &args)).and_then(print)

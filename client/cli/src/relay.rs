@@ -19,9 +19,9 @@ use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 
 use crate::api::{self, Api, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target};
 use crate::failure::{Failure, Kind};
-use crate::terminal;
 use crate::variables::Variables;
 use crate::way_back::WayBack;
+use crate::{owner, terminal};
 
 /// Any of these makes PyTorch insist on TLS, which the link then provides in its place.
 pub const PYTORCH_TLS: [&str; 6] = [
@@ -146,6 +146,8 @@ pub fn dial(
     };
     let mut request = wanted.request.clone();
     request.launch.get_or_insert_default().relayed = !wanted.is_direct;
+    let user = owner::user(variables);
+    (request.user, request.scheduler_id) = (Some(user.clone()), owner::scheduler_id(variables));
     let api::Answer { value: job, mut json } = api.create(target, &request)?;
     let Some(terms) = job.link.clone() else {
         return Err(Kind::Other.because("the server is older than this command; upgrade it"));
@@ -156,7 +158,6 @@ pub fn dial(
     let link = Link::dial(&job.host, job.port, &terms.credential, trust.as_ref(), Duration::MAX);
     let link = link.map_err(|error| undialled(&job, error))?;
     json["link"]["credential"] = "".into();
-    let user = variables.text("USER").unwrap_or(rustix::process::geteuid().as_raw().to_string());
     let identity = json!((&wanted.name, &wanted.launch_id, &job.id)).to_string();
     // A server that resets the link takes its last words with it.
     let (address, name) = (job.address(), job.full_name());

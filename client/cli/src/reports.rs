@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use crate::api::{Answer, Api, Diagnosis, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target};
 use crate::arguments::{Format, JobAction};
 use crate::failure::{Failure, Kind};
+use crate::records::{self, or_dash};
 use crate::terminal::{self, escape, table};
 
 pub fn job(api: &Api, action: &JobAction, format: Format) -> Result<String, Failure> {
@@ -17,16 +18,18 @@ pub fn job(api: &Api, action: &JobAction, format: Format) -> Result<String, Fail
                 api.retry(PATIENCE_OF_A_LAUNCH, || api.create(Target::Named(name), &request))?;
             Ok(render(&answer, format, details))
         }
-        JobAction::List { ended } => {
-            let answer = api.ask(|| api.list(*ended))?;
-            for gap in answer.value.gaps.iter().flatten() {
-                terminal::warn(format_args!("the list is incomplete: {gap}"));
-            }
+        JobAction::List(filter) => {
+            let answer = api.ask(|| api.select(&filter.query()))?;
+            warn_of_gaps(answer.value.gaps.as_deref().unwrap_or_default());
             Ok(render(&answer, format, |list| listing(&list.jobs)))
         }
         JobAction::Show { name } => {
             Ok(render(&api.ask(|| api.show(Target::Named(name)))?, format, details))
         }
+        JobAction::Roster { name, rank, filter } => {
+            records::roster(api, name, (filter, *rank), format)
+        }
+        JobAction::Timeline { name } => records::timeline(api, name, format),
         JobAction::End { name } => {
             let answer = api.ask(|| api.end(Target::Named(name)))?;
             Ok(render(&answer, format, |job| format!("ended {}\n", escape(&job.name))))
@@ -93,6 +96,10 @@ fn findings(diagnosis: &Diagnosis) -> String {
     format!("{}\n{}", escape(&heading), table(lines))
 }
 
+pub fn warn_of_gaps(gaps: &[String]) {
+    gaps.iter().for_each(|gap| terminal::warn(format_args!("the list is incomplete: {gap}")));
+}
+
 pub fn listing(jobs: &[Job]) -> String {
     let heading = [
         "NAME",
@@ -106,6 +113,9 @@ pub fn listing(jobs: &[Job]) -> String {
         "MEMORY",
         "CREATED",
         "PROTECTION",
+        "USER",
+        "SCHEDULER_ID",
+        "CONDITION",
     ];
     let rows = jobs.iter().map(|job| {
         [
@@ -120,6 +130,9 @@ pub fn listing(jobs: &[Job]) -> String {
             ByteSize(job.bytes).to_string(),
             job.created_at.to_string(),
             protection(job),
+            or_dash(job.user.as_ref()),
+            or_dash(job.scheduler_id.as_ref()),
+            condition(job),
         ]
     });
     table([heading.map(String::from)].into_iter().chain(rows))
@@ -134,10 +147,13 @@ fn details(job: &Job) -> String {
         ("name", job.name.clone()),
         ("address", job.address()),
         ("state", state(job)),
+        ("condition", condition(job)),
         ("kind", job.kind.clone()),
         ("tenant", job.tenant.clone()),
         ("id", job.id.clone()),
         ("launch", job.launch_id.clone().unwrap_or("-".into())),
+        ("user", or_dash(job.user.as_ref())),
+        ("scheduler", or_dash(job.scheduler_id.as_ref())),
         ("created", job.created_at.to_string()),
         ("ranks", ranks(job)),
         ("protocol", job.options.protocol.clone()),
@@ -160,6 +176,11 @@ fn state(job: &Job) -> String {
         Some(reason) => format!("{} ({reason})", job.state),
         None => job.state.clone(),
     }
+}
+
+/// Apart from the state, so that a script that looks for `running` still finds a stuck job.
+fn condition(job: &Job) -> String {
+    or_dash(job.stuck.then_some("stuck").or(job.outcome.as_deref()))
 }
 
 fn protection(job: &Job) -> String {

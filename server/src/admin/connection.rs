@@ -38,6 +38,9 @@ pub struct Shared {
     pub signers: Workers,
     pub refusals: Refusals,
     pub vouched: Vouched,
+    /// Bounds the memory of other servers' parts of an overview. A survey's permit must never be
+    /// held while waiting for another server.
+    pub overviews: FairQueue,
     surveys: FairQueue,
 }
 
@@ -46,7 +49,8 @@ impl Shared {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let signers = Workers::new("admin-tls", cores.min(WORKERS_MAX))?;
         let (refusals, vouched) = Default::default();
-        Ok(Self { member, signers, refusals, vouched, surveys: FairQueue::new(SURVEYS_MAX) })
+        let [overviews, surveys] = [SURVEYS_MAX; 2].map(FairQueue::new);
+        Ok(Self { member, signers, refusals, vouched, overviews, surveys })
     }
 
     /// Whether a request has this server's id, which only the pool knows.

@@ -8,10 +8,16 @@ use muster_api::Drain;
 use super::connection::{Connection, Cost};
 use super::reply::{Answer, Reply};
 use super::request::fields;
-use crate::jobs::Caller;
+use crate::jobs::{Actor, Caller};
 
 /// PUT starts a drain and DELETE undoes it. Every method shows it.
-pub async fn drain(connection: Connection, caller: Caller, head: Parts, body: Bytes) -> Answer {
+pub async fn drain(
+    connection: Connection,
+    caller: Caller,
+    by: Actor,
+    head: Parts,
+    body: Bytes,
+) -> Answer {
     if !matches!(caller, Caller::Operator) {
         return Err(Reply::error(StatusCode::FORBIDDEN, "only the operator may drain the server"));
     }
@@ -22,7 +28,9 @@ pub async fn drain(connection: Connection, caller: Caller, head: Parts, body: By
     let (server, local, method) = (connection.server.clone(), connection.local, head.method);
     let work = connection.with_jobs(Cost::Survey, move |jobs| {
         if matches!(method, Method::PUT | Method::DELETE) {
-            jobs.set_draining(method == Method::PUT);
+            let (token, peer, undo) = (&by.token, by.peer, method == Method::DELETE);
+            tracing::info!(target: "lifecycle", token, %peer, undo, "drain requested");
+            jobs.set_draining(!undo);
         }
         // In this order, a job that is being created is either refused or listed.
         let draining = jobs.is_draining();

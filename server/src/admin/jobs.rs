@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use muster_api::JobList;
+use muster_api::{AboutJob, JobList, Only, Selection, Sort};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -16,9 +16,12 @@ use super::connection::Connection;
 use super::connection::Cost::{Lookup, Survey};
 use super::reply::{Answer, Reply};
 use super::request::fields;
-use crate::jobs::{Caller, HoldRequest, JobRequest, StoredDiagnosis, Summary, Target};
+use crate::jobs::{
+    Actor, Caller, HOSTS_LISTED, HOSTS_LISTED_MAX, HoldRequest, JobRequest, RosterQuery,
+    StoredDiagnosis, Summary, Target,
+};
 use crate::pool::Member;
-use crate::server::ServerState;
+use crate::server::{Jobs, ServerState};
 
 /// A misspelt `tenant` or `id` could end the wrong job, so unknown names are refused.
 #[derive(Clone, Default, Deserialize)]
@@ -26,7 +29,35 @@ use crate::server::ServerState;
 pub struct JobQuery {
     pub id: Option<String>,
     tenant: Option<String>,
-    pub ended: bool,
+    ended: bool,
+    state: Option<Only>,
+    user: Option<String>,
+    name: Option<String>,
+    sort: Option<Sort>,
+    limit: Option<usize>,
+    offset: usize,
+    pub host: Option<String>,
+    rank: Option<u32>,
+}
+
+impl JobQuery {
+    pub fn selection(&self) -> Selection {
+        let Self { state: only, user, name, sort, limit, .. } = self.clone();
+        Selection { only, user, name, sort, limit }
+    }
+
+    pub fn lists_ended(&self) -> bool {
+        self.ended || self.selection().needs_ended()
+    }
+
+    pub fn hosts_listed(&self) -> Result<usize, Reply> {
+        let too_many = || {
+            Reply::error(StatusCode::BAD_REQUEST, format!("limit is at most {HOSTS_LISTED_MAX}"))
+        };
+        Some(self.limit.unwrap_or(HOSTS_LISTED))
+            .filter(|&it| it <= HOSTS_LISTED_MAX)
+            .ok_or_else(too_many)
+    }
 }
 
 #[derive(Deserialize)]
@@ -54,9 +85,8 @@ struct Why {
 
 pub async fn list(connection: Connection, call: JobCall) -> Answer {
     let work = connection.with_jobs(Survey, move |jobs| {
-        let live = jobs.live(&call.caller).into_iter().map(|(summary, _)| summary);
-        let ended = if call.query.ended { jobs.recently_ended(&call.caller) } else { Vec::new() };
-        let jobs = live.chain(ended).map(|job| call.dialable(job)).collect();
+        let listed = jobs.list(&call.caller, &call.query.selection(), call.query.lists_ended());
+        let jobs = listed.into_iter().map(|job| call.dialable(job)).collect();
         Ok(Reply::ok(&JobList { jobs, gaps: None }))
     });
     work.await
@@ -81,8 +111,15 @@ pub async fn show(connection: Connection, call: JobCall, Path(name): Path<String
     connection.with_jobs(Lookup, move |jobs| Ok(call.found(jobs.show(call.target(&name))?))).await
 }
 
-pub async fn end(connection: Connection, call: JobCall, Path(name): Path<String>) -> Answer {
-    connection.with_jobs(Lookup, move |jobs| Ok(call.found(jobs.end(call.target(&name))?))).await
+pub async fn end(
+    connection: Connection,
+    call: JobCall,
+    by: Actor,
+    Path(name): Path<String>,
+) -> Answer {
+    connection
+        .with_jobs(Lookup, move |jobs| Ok(call.found(jobs.end(call.target(&name), Some(by))?)))
+        .await
 }
 
 pub async fn why(connection: Connection, call: JobCall, Path(name): Path<String>) -> Answer {
@@ -91,6 +128,18 @@ pub async fn why(connection: Connection, call: JobCall, Path(name): Path<String>
         Ok(Reply::ok(&Why { job: call.dialable(job), diagnosis }))
     });
     work.await
+}
+
+pub async fn roster(connection: Connection, call: JobCall, Path(name): Path<String>) -> Answer {
+    let JobQuery { host, rank, offset, .. } = call.query.clone();
+    let query = RosterQuery { host, rank, offset, limit: call.query.hosts_listed()? };
+    let work = move |jobs: &Jobs| Ok(call.about(jobs.roster(call.target(&name), &query)?));
+    connection.with_jobs(Survey, work).await
+}
+
+pub async fn timeline(connection: Connection, call: JobCall, Path(name): Path<String>) -> Answer {
+    let work = move |jobs: &Jobs| Ok(call.about(jobs.timeline(call.target(&name))?));
+    connection.with_jobs(Survey, work).await
 }
 
 pub async fn credential(connection: Connection, call: JobCall, Path(name): Path<String>) -> Answer {
@@ -136,6 +185,10 @@ impl JobCall {
         Reply::json(StatusCode::CREATED, &self.dialable(job))
     }
 
+    fn about(&self, (job, report): (Summary, impl Serialize)) -> Reply {
+        Reply::ok(&AboutJob { job: self.dialable(job), report })
+    }
+
     fn dialable(&self, mut job: Summary) -> Summary {
         if let Some((link, member)) = job.link.as_mut().zip(self.member.as_ref()) {
             link.servers = member.admin_urls();
@@ -158,9 +211,10 @@ impl<S: Send + Sync> FromRequestParts<S> for JobCall {
             }
             (identity, _) => identity.caller()?,
         };
-        let Query(query) = query.map_err(|_| {
-            let message = "the query takes only id, tenant, and ended=true or false, once each";
-            Reply::error(StatusCode::BAD_REQUEST, message)
+        let Query(query) = query.map_err(|rejection| {
+            let cause = rejection.body_text();
+            let cause = cause.split_once(": ").map_or(&*cause, |(_, cause)| cause).escape_default();
+            Reply::error(StatusCode::BAD_REQUEST, format!("in the query, {cause}"))
         })?;
         let caller = act_as(server, caller, query.tenant.as_deref())?;
         Ok(Self {

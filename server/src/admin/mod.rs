@@ -3,6 +3,7 @@
 //! One thread serves it, and also runs housekeeping and the pool. That thread never blocks: it
 //! leaves the registry to the server's workers.
 
+mod actor;
 mod auth;
 mod connection;
 mod drain;
@@ -15,6 +16,7 @@ mod job_metrics;
 mod jobs;
 mod launch_tokens;
 mod metrics;
+mod overview;
 mod pooled;
 mod refusals;
 mod reply;

@@ -10,7 +10,7 @@ use axum::routing::{get, post, put};
 
 use super::pooled::{self, PoolLayer, peers};
 use super::reply::{Answer, Reply};
-use super::{auth, drain, health, jobs, metrics, upgrade};
+use super::{auth, drain, health, jobs, metrics, overview, upgrade};
 use crate::pool::{ATTEMPTS_PATH, LAUNCH_PATH, Member, NAME_USE_PATH, PING_PATH, STREAM_PATH};
 
 pub fn router(member: Option<Arc<Member>>) -> Router {
@@ -19,6 +19,8 @@ pub fn router(member: Option<Arc<Member>>) -> Router {
         .route("/v1/jobs", get(jobs::list))
         .route("/v1/jobs/{name}", put(jobs::create).get(jobs::show).delete(jobs::end))
         .route("/v1/jobs/{name}/why", get(jobs::why))
+        .route("/v1/jobs/{name}/roster", get(jobs::roster))
+        .route("/v1/jobs/{name}/timeline", get(jobs::timeline))
         .route("/v1/jobs/{name}/credential", get(jobs::credential))
         .route("/v1/jobs/{name}/holds/{hold}", put(jobs::hold).delete(jobs::release));
     if let Some(member) = &member {
@@ -33,6 +35,8 @@ pub fn router(member: Option<Arc<Member>>) -> Router {
             .merge(between_servers.with_state(member.clone()));
     }
     about_jobs
+        .route("/v1/hosts", get(overview::hosts))
+        .route("/v1/status", get(overview::status))
         .route("/v1/drain", get(drain::drain).put(drain::drain).delete(drain::drain))
         .route("/v1/upgrade", post(upgrade::upgrade))
         .fallback(no_such_path)

@@ -14,13 +14,14 @@ use super::connection::{Connection, Cost};
 use super::reply::{Answer, Reply};
 use super::request::fields;
 use crate::handover::UpgradeError;
-use crate::jobs::Caller;
+use crate::jobs::{Actor, Caller};
 use crate::pool::{Member, Unpaired};
 use crate::server::{Closed, ServerState};
 
 pub async fn upgrade(
     connection: Connection,
     caller: Caller,
+    Actor { token, peer }: Actor,
     State(member): State<Option<Arc<Member>>>,
     head: Parts,
     body: Bytes,
@@ -37,6 +38,7 @@ pub async fn upgrade(
     }
     let UpgradeRequest { force } = serde_json::from_value(fields(&body)?.into())
         .map_err(|error| Reply::error(StatusCode::BAD_REQUEST, error))?;
+    tracing::info!(target: "lifecycle", token, %peer, force, "upgrade requested");
     let unpaired = match &member {
         Some(member) => {
             Some(member.unpair().await.map_err(|it| Reply::error(StatusCode::CONFLICT, it))?)

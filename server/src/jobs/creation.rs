@@ -106,7 +106,9 @@ impl<R: Runtime> Registry<R> {
         let bound = transaction.table.ports.take(user, has_tenants, transaction.now, bind)?;
         let is_launched = request.launch.is_some();
         let grant = Grant { kind: Kind::Leased, options, account, holds, is_launched, charges };
-        let summary = self.open(transaction, name, tenant, grant, bound).summary_for(request);
+        let live_job = self.open(transaction, name, tenant, grant, bound);
+        live_job.job.attendance.note_owner(&request.owner);
+        let summary = live_job.summary_for(request);
         let Summary { tenant, id, port, .. } = &summary;
         tracing::info!(target: "lifecycle", job = name, tenant, id, port, "job created");
         Ok(summary)

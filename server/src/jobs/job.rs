@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::incidents::Incidents;
 use super::launchers::{LaunchState, Launchers};
-use super::{JobKey, ProtocolStates, Refusal, Tenant, full_name};
+use super::{Attendance, JobKey, ProtocolStates, Refusal, Tenant, full_name};
 use crate::accounts::{Account, Charge, Resource};
 use crate::journal::{Entry, Journal};
 use crate::settings::JobOptions;
@@ -47,6 +47,7 @@ pub struct Job {
     pub tenant: Arc<Tenant>,
     pub account: Arc<Account>,
     pub journal: Arc<Journal>,
+    pub attendance: Arc<Attendance>,
     /// 0 until somebody says.
     pub(super) ranks: AtomicU32,
     pub(super) requests: AtomicU64,
@@ -100,6 +101,7 @@ impl Job {
             vacated: now,
             used: false,
         };
+        let attendance = Arc::new(Attendance::new(account.clone(), journal.clone(), now));
         Self {
             ranks: AtomicU32::new(spec.options.ranks.unwrap_or(0)),
             spec,
@@ -111,7 +113,8 @@ impl Job {
             failed: AtomicBool::new(false),
             occupancy: Mutex::new(occupancy),
             incidents: Mutex::default(),
-            launchers: Mutex::default(),
+            launchers: Mutex::new(Launchers::noting_in(attendance.clone())),
+            attendance,
             secret: secret(),
             launch_secret: secret(),
             states,
@@ -264,6 +267,7 @@ impl Job {
 
     pub(super) fn reset(&self, occupancy: &mut Occupancy, cause: &str) {
         self.journal.record(Entry::Reset);
+        self.attendance.note_start_is_over();
         let (account, journal) = (self.account.clone(), self.journal.clone());
         let fresh = Arc::new(Store::with_journal(account, self.spec.reactors, journal));
         let old = std::mem::replace(&mut occupancy.store, fresh);

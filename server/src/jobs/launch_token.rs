@@ -5,7 +5,7 @@ use subtle::ConstantTimeEq;
 use super::{Caller, Job, Registry, Runtime, Target};
 
 /// How many digits of a job's id the names of its rounds have.
-const ID_DIGITS_IN_ROUNDS: usize = 8;
+pub(super) const ID_DIGITS_IN_ROUNDS: usize = 8;
 
 /// `launch/TENANT/NAME/ID/SECRET`. It has no `Debug`, so that it cannot be printed by accident.
 #[derive(Clone)]

@@ -12,7 +12,8 @@ use std::time::Instant;
 use muster_wire::relay::{CLIENTS_MAX, Claim, EXITS_MAX, Exit, Master, Notice, Verdict};
 
 use super::access::LaunchHosts;
-use super::{Refusal, Tenant};
+use super::records::Leaving;
+use super::{Attendance, Refusal, Tenant};
 use crate::accounts::{Account, Charge, OverQuota, Resource};
 use crate::store::{Address, Wakes};
 
@@ -95,9 +96,11 @@ pub struct Launchers {
     pub(super) heard: u64,
     /// The nodes that have launchers, and owe no answer.
     pub(super) askable: BTreeSet<usize>,
+    /// The job's, which is told how each launcher leaves.
+    pub(super) attendance: Option<Arc<Attendance>>,
 }
 
-fn printable(name: &[u8]) -> String {
+pub(super) fn printable(name: &[u8]) -> String {
     name[..name.len().min(NAME_BYTES_MAX)].escape_ascii().to_string()
 }
 
@@ -123,6 +126,10 @@ impl Link {
 }
 
 impl Launchers {
+    pub fn noting_in(attendance: Arc<Attendance>) -> Self {
+        Self { attendance: Some(attendance), ..Self::default() }
+    }
+
     pub fn count(&self) -> usize {
         self.live
     }
@@ -168,7 +175,7 @@ impl Launchers {
     pub fn unlink(&mut self, link_id: usize, now: Instant) {
         let Some(link) = self.links.get(&link_id) else { return };
         for launcher in Vec::from_iter(link.granted.keys().copied()) {
-            self.release(link_id, launcher, Exit::default(), true, now);
+            self.remove(link_id, launcher, None, true, now);
         }
         self.links.remove(&link_id);
         self.awaiting_master.remove(&link_id);
@@ -301,8 +308,29 @@ impl Launchers {
         is_used: bool,
         now: Instant,
     ) {
+        self.remove(link_id, launcher, Some(exit), is_used, now);
+    }
+
+    /// There is no `exit` if the launcher's relay has gone.
+    fn remove(
+        &mut self,
+        link_id: usize,
+        launcher: u32,
+        exit: Option<Exit>,
+        is_used: bool,
+        now: Instant,
+    ) {
         let Some(link) = self.links.get_mut(&link_id) else { return };
         let Some(rank) = link.granted.remove(&launcher) else { return };
+        let (was_cut_off, exit) = (exit.is_none(), exit.unwrap_or_default());
+        if let Some(attendance) = &self.attendance {
+            let leaving = Leaving { rank, status: exit.status, was_cut_off };
+            attendance.note_leaving(&link.host, leaving, now);
+            // An agent that comes after this is a replacement, and not a late one.
+            if self.has_agents {
+                attendance.note_start_is_over();
+            }
+        }
         link.charge.shrink_to(LINK_BYTES + link.granted.len() * ENTRY_BYTES);
         if link.granted.is_empty() {
             self.askable.remove(&link_id);

@@ -7,6 +7,7 @@ use muster_api::{LinkTerms, Timestamp};
 
 use super::holds::{HoldEnd, Holds};
 use super::launchers::LaunchState;
+use super::records::Owner;
 use super::{Job, JobRequest};
 use crate::accounts::{Charge, Resource};
 use crate::settings::JobOptions;
@@ -108,9 +109,17 @@ impl LiveJob {
         Summary { link, ..self.summary() }
     }
 
+    pub fn last_summary(&self, reason: EndReason, at: SystemTime) -> Summary {
+        let launchers = self.job.launchers();
+        let outcome = self.job.attendance.outcome(launchers.count(), launchers.has_agents);
+        drop(launchers);
+        Summary { outcome: outcome.map(Into::into), ..self.summary().ended(reason.label(), at) }
+    }
+
     pub fn summary(&self) -> Summary {
         let (job, used) = (&self.job, |resource| self.job.account.used(resource));
-        let status = job.journal.status().clone();
+        let (status, Owner { user, scheduler_id }) =
+            (job.journal.status().clone(), job.attendance.owner());
         Summary {
             name: job.name().into(),
             launch_id: job.spec.launch_id.clone(),
@@ -133,6 +142,11 @@ impl LiveJob {
             holds: self.holders(),
             protection: status.protection().into(),
             recoveries: status.recoveries,
+            stuck: job.attendance.is_stuck(),
+            user,
+            scheduler_id,
+            outcome: None,
+            first_failure: job.attendance.first_failure(),
             link: None,
             other_fields: Default::default(),
         }

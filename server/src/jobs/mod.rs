@@ -19,6 +19,7 @@ mod live_job;
 mod pooled;
 mod ports;
 mod protocol_state;
+mod records;
 mod recovery;
 mod refusal;
 mod registry;
@@ -42,6 +43,10 @@ pub use live_job::{EndReason, Kind, Summary};
 pub use muster_api::{Timestamp, full_name, split_full_name};
 pub use pooled::weight;
 pub use protocol_state::{ProtocolState, ProtocolStates};
+pub use records::{
+    Actor, Attendance, HOSTS_LISTED, HOSTS_LISTED_MAX, NodeRanks, RosterQuery, SharedHost,
+    rank_hosts,
+};
 pub use recovery::RecoveryCounts;
 pub use refusal::{Reason, Refusal};
 pub use registry::{Registry, Runtime};

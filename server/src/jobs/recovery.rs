@@ -127,6 +127,9 @@ impl<R: Runtime> Registry<R> {
         status.recoveries = status.recoveries.saturating_add(1);
         status.last_recovery = Some((cause, now));
         drop(status);
+        if cause == Recovery::Failover {
+            job.attendance.note_failover();
+        }
         self.journals.counts.recovered[cause as usize].fetch_add(1, Relaxed);
         let (tenant, id, port) = (&job.tenant.name, job.id_text(), address.port());
         tracing::info!(target: "lifecycle", job = job.full_name(), tenant, id, port, cause = cause.label(), "job recovered");
@@ -161,6 +164,7 @@ fn replay(
 ) -> Result<(), JournalError> {
     let LiveJob { job, holds, .. } = live_job;
     let (sessions, mut store) = (job.sessions(), job.store());
+    job.attendance.set_replaying(true);
     sessions.begin_replay(job, now);
     store.set_replaying(true);
     let apply = |entry: Entry<'_>| {
@@ -191,12 +195,21 @@ fn replay(
                 job.set_ranks(ranks);
                 Ok(())
             }
+            Entry::HostTimes { host, times } => {
+                job.attendance.replay_times(host, times);
+                Ok(())
+            }
+            Entry::LongestWait { millis } => {
+                job.attendance.note_longest_wait(millis);
+                Ok(())
+            }
             _ => store.replay(entry).map_err(Into::into),
         };
         applied.map_err(|refusal| JournalError::Replay(refusal.to_string()))
     };
     job.account.defer_during(|| reader.replay(apply))?;
     store.set_replaying(false);
+    job.attendance.set_replaying(false);
     sessions.finish_replay(job);
     job.allow_for_links();
     // Direct clients are in no entry, so what the ranks' coming and going seemed to say is no guide.

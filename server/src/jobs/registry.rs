@@ -17,6 +17,7 @@ use super::history::{Ended, History, StoredDiagnosis};
 use super::journals::Journals;
 use super::live_job::{EndReason, Kind, LiveJob, Summary};
 use super::ports::Ports;
+use super::records::{Actor, Found};
 use super::request::{HoldRequest, JobRequest, check_name};
 use super::table::{JobKey, JobTable, Target};
 use super::{
@@ -76,6 +77,8 @@ pub(super) struct Transaction<'a> {
     ended: Vec<(Arc<Job>, Arc<Ended>)>,
     /// The job whose journal has something to commit.
     recorded: Option<Arc<Job>>,
+    /// Who asked for a job to end.
+    actor: Option<Actor>,
 }
 
 impl<R: Runtime> Registry<R> {
@@ -172,6 +175,7 @@ impl<R: Runtime> Registry<R> {
             transaction.take_hold(&job_key, hold)?;
         }
         let job = transaction.live_job(&job_key).job.clone();
+        job.attendance.note_owner(&request.owner);
         if let Some(ranks) = request.options.ranks.filter(|&ranks| job.ranks() != Some(ranks)) {
             job.set_ranks(ranks);
             transaction.record(&job_key, Entry::Ranks(ranks));
@@ -201,15 +205,17 @@ impl<R: Runtime> Registry<R> {
     }
 
     pub fn show(&self, target: Target<'_>) -> Result<Summary, JobError> {
-        self.with_job(target, LiveJob::summary)
+        let (summary, job) = self.with_job(target, |it| (it.summary(), it.job.clone()))?;
+        Ok(Summary { stuck: self.observe(&job), ..summary })
     }
 
     pub fn credential(&self, target: Target<'_>) -> Result<String, JobError> {
         self.with_job(target, |live_job| live_job.job.credential())
     }
 
-    pub fn end(&self, target: Target<'_>) -> Result<Summary, JobError> {
+    pub fn end(&self, target: Target<'_>, by: Option<Actor>) -> Result<Summary, JobError> {
         self.transact(|transaction| {
+            transaction.actor = by;
             let job_key = transaction.table.find(target)?;
             if transaction.live_job(&job_key).kind == Kind::Standing {
                 let message =
@@ -221,15 +227,9 @@ impl<R: Runtime> Registry<R> {
     }
 
     pub fn diagnose(&self, target: Target<'_>) -> Result<(Summary, StoredDiagnosis), JobError> {
-        match self.with_job(target, |live_job| (live_job.summary(), live_job.job.clone())) {
-            Ok((summary, job)) => Ok((summary, self.examine(&job))),
-            Err(JobError::NotFound(message)) => {
-                let ended =
-                    self.table.lock().find_ended(target)?.ok_or(JobError::NotFound(message))?;
-                let ending = || JobError::Unavailable("the job is just ending; ask again".into());
-                Ok((ended.summary.clone(), ended.diagnosis.get().ok_or_else(ending)?.clone()))
-            }
-            Err(error) => Err(error),
+        match self.live_or_ended(target)? {
+            (summary, Found::Live(job)) => Ok((summary, self.examine(&job))),
+            (summary, Found::Ended(ended)) => Ok((summary, ended.diagnosis()?.clone())),
         }
     }
 
@@ -237,11 +237,10 @@ impl<R: Runtime> Registry<R> {
     pub fn live(&self, caller: &Caller) -> Vec<(Summary, Arc<Job>)> {
         let table = self.table.lock();
         let seen = table.live.iter().filter(|(key, _)| caller.sees(&key.tenant));
-        seen.map(|(_, live_job)| (live_job.summary(), live_job.job.clone())).collect()
-    }
-
-    pub fn recently_ended(&self, caller: &Caller) -> Vec<Summary> {
-        self.table.lock().history.seen_by(caller).map(|ended| ended.summary.clone()).collect()
+        let mut live = Vec::from_iter(seen.map(|(_, it)| (it.summary(), it.job.clone())));
+        drop(table);
+        live.iter_mut().for_each(|(summary, job)| summary.stuck = self.observe(job));
+        live
     }
 
     pub fn free_ports(&self) -> usize {
@@ -267,9 +266,13 @@ impl<R: Runtime> Registry<R> {
         });
         for job in &jobs {
             job.sweep(self.runtime.now());
+            // Ahead of the next call, which commits what this records.
+            self.observe(job);
             self.end_overdue_sessions(job);
             job.lower_allowances();
         }
+        let forgotten = self.table.lock().history.trim(self.runtime.wall_clock());
+        drop(forgotten);
         self.renew_journal_files();
         self.reopen_failed_standing();
         self.free_ended();
@@ -283,9 +286,10 @@ impl<R: Runtime> Registry<R> {
             now: self.runtime.now(),
             ended: Vec::new(),
             recorded: None,
+            actor: None,
         };
         let outcome = work(&mut transaction);
-        let Transaction { ended, recorded, .. } = transaction;
+        let Transaction { ended, recorded, actor, .. } = transaction;
         self.account.set_limit(Resource::Connections, Some(self.descriptors_left(&table)));
         drop(table);
 
@@ -293,10 +297,14 @@ impl<R: Runtime> Registry<R> {
         if !ended.is_empty() {
             self.close_journals(ended.iter().map(|(job, _)| &**job));
             // Before the connections close, while the waits are still there to be seen.
-            for (job, record) in &ended {
+            for (job, kept) in &ended {
                 // A job that failed may panic again here, and the others must still be closed.
-                let examine = || record.diagnosis.get_or_init(|| self.examine(job));
+                let examine = || kept.diagnosis.get_or_init(|| self.examine(job));
                 catch_unwind(AssertUnwindSafe(examine)).ok();
+                let record = catch_unwind(AssertUnwindSafe(|| self.record_of(job, &kept.summary)));
+                kept.record.get_or_init(|| record.unwrap_or_default());
+                kept.weigh();
+                kept.log(actor.as_ref());
             }
             let ids: Vec<_> = ended.into_iter().map(|(job, _)| job.spec.id).collect();
             self.runtime.close(&ids);
@@ -305,7 +313,7 @@ impl<R: Runtime> Registry<R> {
         outcome
     }
 
-    fn with_job<T>(
+    pub(super) fn with_job<T>(
         &self,
         target: Target<'_>,
         work: impl FnOnce(&LiveJob) -> T,
@@ -366,7 +374,7 @@ impl<R: Runtime> Registry<R> {
     ) -> Summary {
         let table = &mut *transaction.table;
         let live_job = table.live.remove(job_key).expect("found under this same lock");
-        let summary = live_job.summary().ended(reason.label(), self.runtime.wall_clock());
+        let summary = live_job.last_summary(reason, self.runtime.wall_clock());
         live_job.job.mark_ended();
         table.homes[live_job.job.spec.home] -= 1;
         table.journaled.remove(&live_job.job.spec.id);
@@ -375,9 +383,8 @@ impl<R: Runtime> Registry<R> {
             Kind::Standing => table.failed_standing.push(live_job.job.spec.clone()),
         }
         table.unfreed.push(live_job.job.clone());
-        transaction.ended.push((live_job.job, table.history.push(summary.clone())));
-        let Summary { name, tenant, id, .. } = &summary;
-        tracing::info!(target: "lifecycle", job = name, tenant, id, reason = reason.label(), "job ended");
+        let kept = table.history.push(summary.clone(), self.settings.history_max);
+        transaction.ended.push((live_job.job, kept));
         summary
     }
 }

@@ -8,6 +8,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::JobError;
+use super::launchers::printable;
+use super::records::Owner;
 use crate::settings::JobOptions;
 
 pub const NAME_BYTES_MAX: usize = 128;
@@ -76,6 +78,7 @@ pub struct JobRequest {
     given: Vec<String>,
     pub hold: Option<HoldRequest>,
     pub launch: Option<LaunchRequest>,
+    pub owner: Owner,
 }
 
 impl JobRequest {
@@ -87,6 +90,12 @@ impl JobRequest {
         if let Some(LaunchRequest { round_of: Some(id), .. }) = &launch {
             check_name("launch", id)?;
         }
+        let mut text = |name| match fields.remove(name) {
+            None => Ok(None),
+            Some(Value::String(text)) => Ok(Some(printable(text.as_bytes()))),
+            Some(_) => Err(JobError::Invalid(format!("{name}: expected text"))),
+        };
+        let owner = Owner { user: text("user")?, scheduler_id: text("scheduler_id")? };
         // One at a time first, so that the message can name the field.
         for (name, value) in &fields {
             let alone = Map::from_iter([(name.clone(), value.clone())]);
@@ -97,7 +106,7 @@ impl JobRequest {
         let given = fields.keys().cloned().collect();
         let options = serde_json::from_value(fields.into())
             .map_err(|error| JobError::Invalid(error.to_string()))?;
-        Ok(Self { options, given, hold, launch })
+        Ok(Self { options, given, hold, launch, owner })
     }
 
     /// The options for an attempt that replaces another. Had the request joined that attempt, its

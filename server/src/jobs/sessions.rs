@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::launchers::ASKS_MAX;
-use super::{Job, Refusal};
+use super::{Job, NodeRanks, Refusal};
 use crate::accounts::Resource;
 use crate::journal::{Entry, Recovery};
 use crate::snapshot::{RelaySession, Unfit};
@@ -24,6 +24,9 @@ pub trait Sessions {
 
     /// How many have none.
     fn broken(&self) -> usize;
+
+    /// Each node that has named a rank, with a session or without.
+    fn for_each_node(&self, visit: &mut dyn FnMut(NodeRanks));
 
     /// Ends those whose relays have been away too long.
     fn end_overdue(&self, job: &Job, now: Instant) -> Wakes;

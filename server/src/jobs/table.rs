@@ -125,8 +125,7 @@ impl JobTable {
     /// Each tenant's latest.
     pub fn matching_ended<'a>(&'a self, target: Target<'a>) -> Vec<&'a Arc<Ended>> {
         let is_it = |ended: &&Arc<Ended>| {
-            let is_named = [&ended.summary.name, &ended.summary.full_name()];
-            is_named.iter().any(|name| *name == target.name)
+            (ended.summary.name == target.name || ended.summary.has_full_name(target.name))
                 && target.id.is_none_or(|id| id == ended.summary.id)
         };
         let mut found: Vec<_> = self.history.seen_by(target.caller).filter(is_it).collect();

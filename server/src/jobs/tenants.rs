@@ -165,6 +165,16 @@ impl Tenants {
         }
     }
 
+    /// As the log names it: `operator`, or `TENANT/NAME`.
+    pub fn name_of(&self, presented: &[u8]) -> Option<String> {
+        let table = self.table.read();
+        let known = table.tokens.iter().find(|known| known.token.matches(presented))?;
+        Some(match &known.caller {
+            Caller::Operator => "operator".into(),
+            Caller::Tenant(tenant) => format!("{}/{}", tenant.name, known.name),
+        })
+    }
+
     pub fn token_uses(&self) -> Vec<TokenUse> {
         let of_tenants = |known: &KnownToken| {
             let Caller::Tenant(tenant) = &known.caller else { return None };

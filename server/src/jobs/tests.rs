@@ -1,5 +1,7 @@
 //! Jobs' lifetimes, on a fake clock and with no socket.
 
+mod records;
+
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -120,7 +122,7 @@ impl World {
     }
 
     fn end(&self, who: &str, name: &str) -> Result<Summary, JobError> {
-        self.as_(who, name, |target| self.0.end(target))
+        self.as_(who, name, |target| self.0.end(target, None))
     }
 
     fn end_reason(&self) -> Option<&'static str> {
@@ -548,7 +550,7 @@ fn jobs_are_spread_over_homes_and_leave_nothing_behind() {
     (0..300).for_each(|index| drop(world.end("a", &index.to_string()).unwrap()));
     let used = [Resource::Jobs, Resource::Bytes].map(|resource| world.0.account.used(resource));
     assert_eq!((used, world.0.free_ports()), ([0, 0], 8000));
-    assert_eq!(world.0.recently_ended(&Caller::Operator).len(), 256 + 1);
+    assert_eq!(world.0.list(&Caller::Operator, &Default::default(), true).len(), 256 + 1);
 }
 
 #[test]

@@ -58,7 +58,7 @@ pub enum Entry<'a> {
         #[serde(borrow)]
         change: SessionChange<'a>,
     },
-    // A checkpoint may have these three already.
+    // A checkpoint may have these already.
     HoldTaken {
         id: &'a str,
         ttl_seconds: u64,
@@ -68,6 +68,24 @@ pub enum Entry<'a> {
         id: &'a str,
     },
     Ranks(u32),
+    HostTimes {
+        host: &'a str,
+        times: HostTimes,
+    },
+    LongestWait {
+        millis: u64,
+    },
+}
+
+/// In milliseconds since the job was created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostTimes {
+    /// Its first launcher.
+    pub came: Option<u64>,
+    pub first_rank: Option<u64>,
+    pub last_rank: Option<u64>,
+    /// Its last launcher to leave.
+    pub left: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -107,6 +125,8 @@ mod tests {
 
     #[test]
     fn entries_that_the_stored_journal_lacks_keep_their_bytes() {
+        let times =
+            HostTimes { came: Some(1), first_rank: Some(2), last_rank: Some(3), left: None };
         for (entry, bytes) in [
             (
                 Entry::HoldTaken { id: "h", ttl_seconds: 60, rank: Some(3) },
@@ -114,6 +134,8 @@ mod tests {
             ),
             (Entry::HoldDropped { id: "h" }, b"\x0b\x01h"),
             (Entry::Ranks(300), b"\x0c\xac\x02"),
+            (Entry::HostTimes { host: "h", times }, b"\x0d\x01h\x01\x01\x01\x02\x01\x03\x00"),
+            (Entry::LongestWait { millis: 300 }, b"\x0e\xac\x02"),
         ] {
             assert_eq!(postcard::to_stdvec(&entry).unwrap(), bytes);
         }

@@ -22,7 +22,7 @@ use block::HEAD_BYTES;
 pub use block::{Block, Checkpoint, Reader};
 use copies::Copies;
 pub use copies::Follower;
-pub use entry::{Entry, SessionChange};
+pub use entry::{Entry, HostTimes, SessionChange};
 pub use file::{Folder, JournalFile};
 use gate::Gate;
 use turn::Turns;

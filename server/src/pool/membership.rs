@@ -129,6 +129,12 @@ impl Member {
         .await
     }
 
+    /// What an answer for the whole pool must admit, if anything.
+    pub fn gap_before_joining(&self) -> Option<String> {
+        let gap = "this server has not reached etcd yet, so it knows no other";
+        (!self.has_joined()).then(|| gap.into())
+    }
+
     /// The other servers: as they are now or, without etcd, as they last were.
     pub async fn others(&self) -> Vec<Peer> {
         if let Ok(etcd) = self.etcd() {

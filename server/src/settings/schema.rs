@@ -103,6 +103,9 @@ pub struct Settings {
     /// Report a job as stuck after it has waited this long
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = duration(TIMEOUTS))]
     pub stuck_after: Duration,
+    /// Remember this many of each tenant's ended jobs, for up to a day
+    #[arg(long, value_name = "N", default_value = "4096", value_parser = count(256..=65_536_usize))]
+    pub history_max: usize,
     /// Allow `muster upgrade` in a container or unit that outlives this process
     #[arg(long, default_value = "false")]
     pub safe_to_exit: bool,

@@ -68,6 +68,8 @@ pub struct Job {
     #[serde(default)]
     pub launchers: Launchers,
     pub incidents: Incidents,
+    #[serde(default)]
+    pub attendance: super::Attendance,
     #[serde(flatten)]
     pub protocols: Protocols,
 }
@@ -149,4 +151,6 @@ pub struct EndedJob {
     pub recoveries: u32,
     /// As the job API gives it.
     pub diagnosis: serde_json::Value,
+    #[serde(default)]
+    pub record: super::EndedRecord,
 }

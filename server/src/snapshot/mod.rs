@@ -5,6 +5,7 @@
 //! that the server works with, and no stored name may change. A new field needs
 //! `#[serde(default)]`. If a reader would go wrong by ignoring it, it also needs a new [`FORMAT`].
 
+mod attendance;
 mod clock;
 mod connection;
 mod incidents;
@@ -21,6 +22,7 @@ pub use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use attendance::*;
 pub use clock::{Clock, Moment, WallTime};
 pub use connection::*;
 pub use incidents::*;

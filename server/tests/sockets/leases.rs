@@ -149,7 +149,7 @@ fn a_thousand_jobs_live_at_once_and_leave_no_trace() {
     if !can_open(LIVE + 1024) {
         return;
     }
-    let mut server = Musterd::spawn(&mut musterd(&["--port-rest", "0"]));
+    let mut server = Musterd::spawn(&mut musterd(&["--port-rest", "0", "--history-max", "256"]));
     let admin = server.admin();
     let ask = |method, paths: &[String], status| {
         let begin = |path: &String| admin.api(None).begin(method, path, json!({}));

@@ -69,6 +69,9 @@ pub enum Target<'a> {
     Id(&'a str, &'a str),
 }
 
+/// Of a query. Those with no value are left out.
+pub type Parameters<'a> = [(&'a str, Option<String>)];
+
 pub struct Answer<T> {
     pub value: T,
     /// Including the fields that this release does not know.
@@ -214,8 +217,31 @@ impl Api {
     }
 
     pub fn list(&self, ended: bool) -> Result<Answer<JobList>, Failure> {
-        let query = query([("ended", ended.then_some("true")), ("tenant", self.tenant.as_deref())]);
-        self.call(Method::GET, &format!("/v1/jobs{query}"), None)
+        self.select(&[("ended", ended.then(|| "true".into()))])
+    }
+
+    pub fn select(&self, parameters: &Parameters) -> Result<Answer<JobList>, Failure> {
+        self.overview("/v1/jobs", parameters)
+    }
+
+    /// For a path that is about all of the caller's jobs.
+    pub fn overview<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        parameters: &Parameters,
+    ) -> Result<Answer<T>, Failure> {
+        let path = with_query(path.into(), &[("tenant", self.tenant.as_deref())]);
+        self.call(Method::GET, &with_query(path, parameters), None)
+    }
+
+    /// `route` is what follows the job's name.
+    pub fn report<T: DeserializeOwned>(
+        &self,
+        job: Target,
+        route: &str,
+        parameters: &Parameters,
+    ) -> Result<Answer<T>, Failure> {
+        self.call(Method::GET, &with_query(self.path(job, route), parameters), None)
     }
 
     pub fn show(&self, job: Target) -> Result<Answer<Job>, Failure> {
@@ -257,8 +283,8 @@ impl Api {
             Target::Id(name, id) => (name, Some(id), self.tenant.as_deref()),
             Target::Attempt(job) => (&*job.name, Some(&*job.id), Some(&*job.tenant)),
         };
-        let query = query([("id", id), ("tenant", tenant)]);
-        format!("/v1/jobs/{}{suffix}{query}", utf8_percent_encode(name, RESERVED))
+        let path = format!("/v1/jobs/{}{suffix}", utf8_percent_encode(name, RESERVED));
+        with_query(path, &[("id", id), ("tenant", tenant)])
     }
 
     fn call<T: DeserializeOwned>(
@@ -268,9 +294,9 @@ impl Api {
         body: Option<Value>,
     ) -> Result<Answer<T>, Failure> {
         let send = |server: &Http| server.send(method.clone(), path, body.clone(), self.timeout);
-        let attempt = || match path.starts_with("/v1/jobs") {
-            true => self.failover.any(send),
-            false => self.failover.only(send),
+        let attempt = || match path {
+            "/v1/drain" | "/v1/upgrade" => self.failover.only(send),
+            _ => self.failover.any(send),
         };
         let json = retry::past_overload(self.patience(PATIENCE_OF_A_LAUNCH), attempt)?;
         let value = T::deserialize(&json).map_err(|error| self.http.not_muster(error))?;
@@ -278,13 +304,12 @@ impl Api {
     }
 }
 
-fn query<const N: usize>(parameters: [(&str, Option<&str>); N]) -> String {
-    let mut query = String::new();
+fn with_query(mut path: String, parameters: &[(&str, Option<impl AsRef<str>>)]) -> String {
     for (key, value) in parameters {
         if let Some(value) = value {
-            let separator = if query.is_empty() { '?' } else { '&' };
-            query += &format!("{separator}{key}={}", utf8_percent_encode(value, RESERVED));
+            let separator = if path.contains('?') { '&' } else { '?' };
+            path += &format!("{separator}{key}={}", utf8_percent_encode(value.as_ref(), RESERVED));
         }
     }
-    query
+    path
 }

@@ -17,10 +17,7 @@ impl PoolRequest<'_> {
         let answers = self.member.ask_all(self.member.others().await, &self.copy());
         let here = self.answer_here().await;
         let Ok(JobList { mut jobs, .. }) = here.parse() else { return Err(here) };
-        let mut gaps = Vec::new();
-        if !self.member.has_joined() {
-            gaps.push("this server has not reached etcd yet, so it knows no other".into());
-        }
+        let mut gaps = Vec::from_iter(self.member.gap_before_joining());
         for (server, answer) in answers.join_all().await {
             match answer.and_then(|it| {
                 Reply::relayed(it).parse::<JobList>().map_err(|cause| server.failed(cause))
@@ -30,7 +27,7 @@ impl PoolRequest<'_> {
             }
         }
         jobs.retain(|job| !has_moved(job));
-        if self.call.query.ended
+        if self.call.query.lists_ended()
             && let Err(outage) = self.add_lost(&mut jobs).await
         {
             gaps.push(format!("lost jobs are unknown while {outage}"));
@@ -38,6 +35,7 @@ impl PoolRequest<'_> {
         jobs.sort_by_cached_key(|Job { ended_at, name, tenant, host, .. }| {
             (ended_at.is_some(), Reverse(*ended_at), name.clone(), tenant.clone(), host.clone())
         });
+        self.call.query.selection().apply(&mut jobs);
         Ok(Reply::ok(&JobList { jobs, gaps: Some(gaps) }))
     }
 

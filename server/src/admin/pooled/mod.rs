@@ -16,11 +16,12 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use axum::http::{Method, Request, StatusCode};
+use axum::http::{HeaderMap, Method, Request, StatusCode, Uri};
 use axum::middleware::Next;
 use muster_api::Job;
 use tokio::time::timeout;
 
+use super::actor::CALLER_HEADER;
 use super::connection::{Connection, SURVEYS_MAX};
 use super::jobs::{JobCall, JobPath};
 use super::reply::{Answer, Reply, buffered};
@@ -176,16 +177,25 @@ impl PoolRequest<'_> {
         Ok(reply)
     }
 
-    /// The request, with its token and no other header.
+    /// The request, with its token and its caller's address.
     fn copy(&self) -> Request<Bytes> {
-        let mut copy = Request::new(self.request.body().clone());
-        *copy.method_mut() = self.request.method().clone();
-        *copy.uri_mut() =
-            self.request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
-        let token = self.request.headers().get(AUTHORIZATION);
-        copy.headers_mut().extend(token.map(|token| (AUTHORIZATION, token.clone())));
+        let (request, body) = (&self.request, self.request.body().clone());
+        let mut copy = for_another_server(request.uri(), request.headers()).map(|_| body);
+        *copy.method_mut() = request.method().clone();
+        if let Ok(caller) = self.connection.peer.to_string().parse() {
+            copy.headers_mut().insert(CALLER_HEADER, caller);
+        }
         copy
     }
+}
+
+/// A GET of the same path and query, with the token and no other header.
+pub fn for_another_server(uri: &Uri, headers: &HeaderMap) -> Request<Bytes> {
+    let mut request = Request::<Bytes>::default();
+    *request.uri_mut() = uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+    let token = headers.get(AUTHORIZATION);
+    request.headers_mut().extend(token.map(|token| (AUTHORIZATION, token.clone())));
+    request
 }
 
 fn unavailable(message: impl ToString) -> Reply {

@@ -186,7 +186,7 @@ impl Nodes {
         let linked = linked.iter().map(|(&link_id, node)| (Some(link_id), node));
         let all = linked.chain(unlinked.values().map(|node| (None, node)));
         all.map(|(link_id, node)| {
-            let Node { host, ranks, departures, charge: _ } = &*node.lock();
+            let Node { host, ranks, departures, attending: _, charge: _ } = &*node.lock();
             let ranks = ranks.iter().map(|&ReportedRank { rank, connections }| {
                 let departure = departures.get(&rank);
                 let was_cut_off = departure.is_some_and(|it| it.was_cut_off);
@@ -213,7 +213,9 @@ impl Nodes {
                 departures.extend(left.map(departure));
                 ReportedRank { rank, connections }
             }));
-            let node = Arc::new(Mutex::new(Node { host: host.clone(), ranks, departures, charge }));
+            let attending = Default::default();
+            let node = Node { host: host.clone(), ranks, departures, attending, charge };
+            let node = Arc::new(Mutex::new(node));
             match link_id {
                 Some(link_id) => linked.push((link_id, node)),
                 None => unlinked.push((host, node)),

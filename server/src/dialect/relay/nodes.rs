@@ -1,5 +1,6 @@
 //! What relays have reported: which ranks are on which host, and whether they are connected.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::session::NodeSession;
 use crate::accounts::{Account, Charge, OverQuota, Resource};
+use crate::jobs::{Attendance, NodeRanks, RankStatus, SharedHost};
 use crate::store::Address;
 
 /// The longest name that DNS allows.
@@ -37,6 +39,8 @@ pub struct Node {
     pub ranks: Vec<ReportedRank>,
     /// By rank. They are apart since a job that is starting has none.
     pub departures: BTreeMap<u32, Departure>,
+    /// Its host in the job's attendance, which is looked up only for the node's first rank.
+    pub(super) attending: OnceCell<Option<SharedHost>>,
     pub(super) charge: Charge,
 }
 
@@ -95,6 +99,7 @@ impl Nodes {
             host,
             ranks: Vec::new(),
             departures: BTreeMap::new(),
+            attending: OnceCell::new(),
             charge,
         }));
         self.linked.insert(link_id, node.clone());
@@ -177,12 +182,32 @@ impl Node {
         }
     }
 
-    pub fn note_joining(&mut self, rank: u32) -> Result<(), OverQuota> {
-        if let Some(reported) = self.add(rank)? {
-            reported.connections = reported.connections.saturating_add(1);
-            self.departures.remove(&rank);
+    pub fn note_joining(
+        &mut self,
+        rank: u32,
+        attendance: &Attendance,
+        now: Instant,
+    ) -> Result<(), OverQuota> {
+        let Some(reported) = self.add(rank)? else { return Ok(()) };
+        reported.connections = reported.connections.saturating_add(1);
+        let is_only_connection = reported.connections == 1;
+        let is_first = self.departures.remove(&rank).is_none() && is_only_connection;
+        if let Some(host) = self.attending.get_or_init(|| attendance.host(&self.host)) {
+            attendance.note_rank(&self.host, host, is_first, now);
         }
         Ok(())
+    }
+
+    /// `None` if it has named no rank.
+    pub fn named_ranks(&self) -> Option<NodeRanks> {
+        let status = |it: &ReportedRank| match self.departures.get(&it.rank) {
+            _ if it.connections > 0 => RankStatus::Connected,
+            None => RankStatus::NotConnected,
+            Some(departure) if departure.was_cut_off => RankStatus::CutOff,
+            Some(_) => RankStatus::Disconnected,
+        };
+        let ranks = Vec::from_iter(self.ranks.iter().map(|it| (it.rank, status(it))));
+        (!ranks.is_empty()).then(|| NodeRanks { host: self.host.clone(), ranks })
     }
 
     pub fn note_leaving(&mut self, rank: u32, now: Instant) {

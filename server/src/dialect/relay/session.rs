@@ -1,7 +1,9 @@
 //! All that the server keeps for one relay, and how its records change that.
 
 use muster_wire::pytorch::{Opcode, Request};
-use muster_wire::relay::{Answer, CLIENTS_MAX, Control, Frame, Record, from_json, is_read_again};
+use muster_wire::relay::{
+    Answer, CLIENTS_MAX, Control, Frame, Record, Report, from_json, is_read_again,
+};
 
 use super::launch;
 use super::nodes::{Link, Nodes, Resumable, SharedNode, SharedSession};
@@ -132,8 +134,13 @@ impl NodeSession {
         Ok(Progress::Done(match *record {
             Record::Control(control) => self.control(control, bytes, cx)?,
             Record::Report(text) => {
-                if launch::serve(from_json(text)?, self.link_id, &mut self.transcript, cx)? {
+                let report = from_json(text)?;
+                let is_claim = matches!(report, Report::Claim { .. });
+                if launch::serve(report, self.link_id, &mut self.transcript, cx)? {
                     self.transcript.record(SessionChange::Applied(bytes), cx);
+                    if is_claim {
+                        cx.job.attendance.note_launcher(&self.node.lock().host, cx.now);
+                    }
                 }
                 Operation::Relay
             }
@@ -219,7 +226,9 @@ impl NodeSession {
                 return Err(Refusal::Misuse("more ranks than one relay may have"));
             }
             Control::Join { rank } => {
-                rank.into_iter().try_for_each(|rank| node.lock().note_joining(rank))?;
+                if let Some(rank) = rank {
+                    node.lock().note_joining(rank, &cx.job.attendance, cx.now)?;
+                }
                 self.joined += 1;
             }
             Control::Leave { .. }

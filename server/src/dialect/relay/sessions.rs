@@ -11,7 +11,7 @@ use super::{handover, replay};
 use crate::dialect::Context;
 use crate::dialect::client::Progress;
 use crate::dialect::context::without_connection;
-use crate::jobs::{Job, Refusal, Sessions};
+use crate::jobs::{Job, NodeRanks, Refusal, Sessions};
 use crate::journal::{Entry, SessionChange};
 use crate::snapshot::{self as saved, Unfit};
 use crate::store::{Address, Loader, Saver, Wakes};
@@ -101,6 +101,11 @@ impl Sessions for Mutex<Nodes> {
 
     fn broken(&self) -> usize {
         self.lock().broken_links().count()
+    }
+
+    fn for_each_node(&self, visit: &mut dyn FnMut(NodeRanks)) {
+        let nodes = self.lock().all();
+        nodes.iter().filter_map(|node| node.lock().named_ranks()).for_each(visit);
     }
 
     fn end_overdue(&self, job: &Job, now: Instant) -> Wakes {

@@ -17,6 +17,7 @@ impl Job {
             tenant,
             account: _,
             journal: _,
+            attendance,
             ranks: _,
             requests,
             ended: _,
@@ -63,6 +64,7 @@ impl Job {
             },
             launchers: launchers.lock().save(clock),
             incidents: incidents.lock().save(clock),
+            attendance: attendance.save(),
             protocols: saved::Protocols::default(),
         };
         states.iter().for_each(|state| state.save(&mut saved.protocols, clock));
@@ -92,6 +94,7 @@ impl Job {
             mut protocols,
             launchers,
             incidents,
+            attendance,
         } = from;
         let account = tenant.account.child(Scope::Job);
         let spec = JobSpec {
@@ -127,6 +130,8 @@ impl Job {
         };
         job.states.iter().try_for_each(|state| state.restore(&mut protocols, &job, clock))?;
         *job.launchers() = Launchers::restore(launchers, &job.tenant, &account, clock)?;
+        job.launchers().attendance = Some(job.attendance.clone());
+        job.attendance.restore(attendance);
         *job.incidents() = Incidents::restore(incidents, clock);
         Ok(job)
     }

@@ -104,7 +104,7 @@ impl<R: Runtime> Registry<R> {
             table.insert(live_job, clock.0);
         }
         table.ports.restore(leased_ports, resting_ports, clock);
-        table.history.restore(history);
+        table.history.restore(history, self.settings.history_max);
         for saved::Tenant { name, jobs_max, connections_max, keys_max, bytes_max } in tenants {
             let account = &self.tenants.inherit(&name).account;
             account.set_limit(Resource::Jobs, jobs_max);
@@ -136,6 +136,8 @@ impl<R: Runtime> Registry<R> {
         } = from;
         let (tenant, reactors) = (self.tenants.inherit(&job.tenant), self.settings.reactors);
         let job = Arc::new(Job::restore(job, tenant, reactors, R::protocol_states(), clock)?);
+        let age = self.runtime.wall_clock().duration_since(created_at.into());
+        job.attendance.set_age(age.unwrap_or_default(), clock.0);
         let mut loader = Loader::new(job.store(), store, clock)?;
         job.sessions().restore(sessions, &job, &mut loader)?;
         restore_sockets(&job, sockets, &mut loader)?;

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use ahash::HashSet;
+use muster_api::Failure;
 
 use crate::accounts::{Account, Resource};
 use crate::jobs::history::{Ended, History, StoredDiagnosis};
 use crate::jobs::holds::{ENTRY_BYTES, HoldEnd, Holds};
 use crate::jobs::live_job::Kind;
 use crate::jobs::ports::{PortUser, Ports, Resting};
+use crate::jobs::records::Record;
 use crate::jobs::{Summary, Timestamp};
 use crate::snapshot::{self as saved, Clock, LastHold, Unfit};
 
@@ -97,9 +99,11 @@ impl History {
         oldest_first.map(|ended| ended.save()).collect()
     }
 
-    pub(super) fn restore(&mut self, from: Vec<saved::EndedJob>) {
+    pub(super) fn restore(&mut self, from: Vec<saved::EndedJob>, jobs_max: usize) {
         for job in from {
-            let ended = self.push(Summary {
+            let saved::EndedRecord { user, scheduler_id, outcome, first_failure, reports, faults } =
+                job.record;
+            let summary = Summary {
                 name: job.name,
                 launch_id: job.launch_id,
                 tenant: job.tenant,
@@ -121,18 +125,31 @@ impl History {
                 holds: job.holds,
                 protection: muster_api::UNPROTECTED.into(),
                 recoveries: job.recoveries,
+                stuck: false,
+                user,
+                scheduler_id,
+                outcome,
+                first_failure: first_failure.map(|(host, rank, status)| Failure {
+                    host,
+                    rank,
+                    status,
+                }),
                 link: None,
                 other_fields: Default::default(),
-            });
+            };
+            let ended = self.push(summary, jobs_max);
             ended.diagnosis.get_or_init(|| StoredDiagnosis::Inherited(job.diagnosis));
+            let faults = serde_json::from_str(&faults).unwrap_or_default();
+            ended.record.get_or_init(|| Record { reports, faults });
+            ended.weigh();
         }
     }
 }
 
 impl Ended {
     fn save(&self) -> saved::EndedJob {
-        let Self { summary, diagnosis } = self;
-        let job = summary.clone();
+        let (job, diagnosis, none) = (self.summary.clone(), &self.diagnosis, Record::default());
+        let Record { reports, faults } = self.record.get().unwrap_or(&none);
         saved::EndedJob {
             name: job.name,
             launch_id: job.launch_id,
@@ -154,6 +171,14 @@ impl Ended {
             holds: job.holds,
             recoveries: job.recoveries,
             diagnosis: serde_json::json!(diagnosis.get()),
+            record: saved::EndedRecord {
+                user: job.user,
+                scheduler_id: job.scheduler_id,
+                outcome: job.outcome,
+                first_failure: job.first_failure.map(|it| (it.host, it.rank, it.status)),
+                reports: reports.clone(),
+                faults: serde_json::json!(faults).to_string(),
+            },
         }
     }
 }
