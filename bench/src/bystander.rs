@@ -43,8 +43,8 @@ impl Bystander {
         stream.set_read_timeout(Some(patience))?;
         stream.write_all(Encoder::default().validate().bytes())?;
         ping(&mut stream).context(
-            "the server does not answer as a TCPStore does (an admin address needs http:// or \
-             https:// in front)",
+            "the server does not answer as a TCPStore does (it may not admit this host, and an \
+             admin address needs http:// or https:// in front)",
         )?;
         Ok(Self::start(PING_INTERVAL, move || ping(&mut stream).context("the bystander failed")))
     }

@@ -1,8 +1,9 @@
 //! Counting many small charges on one thread, and posting only their sum.
 //!
 //! Posting writes to memory that every reactor shares, at each of three levels. While all of them
-//! have room to spare, no small charge could be refused, so it can wait. A thread holds nothing
-//! that another could lack, so there is nothing to recall before a refusal.
+//! have room to spare, a small charge can wait. A thread holds nothing that another could lack, so
+//! there is nothing to recall before a refusal. If another takes all the rest meanwhile, a limit is
+//! passed by what was deferred.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;

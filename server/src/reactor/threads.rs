@@ -232,7 +232,9 @@ impl Runtime for Reactors {
     }
 
     fn await_standby(&self, has_confirmed: &dyn Fn() -> bool) {
-        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        /// Far longer than a standby that is well takes. All tenants need the thread that waits.
+        const STANDBY_PATIENCE: Duration = Duration::from_millis(20);
+        let deadline = Instant::now() + STANDBY_PATIENCE;
         while !has_confirmed() && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(200));
         }

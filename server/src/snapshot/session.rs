@@ -178,6 +178,7 @@ pub struct QueueTicket {
 #[derive(Serialize, Deserialize)]
 pub struct WaitGroup {
     pub id: u32,
+    /// Just one, or in format 1 one for each client, oldest first.
     pub waits: Vec<Wait>,
     pub has_several_keys: bool,
 }

@@ -59,7 +59,7 @@ pub struct Barrier {
 }
 
 /// One that no entry lists has been released, and its client has yet to be told.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Wait {
     pub number: WaitNumber,
     /// Those that were missing when it began.
@@ -67,6 +67,9 @@ pub struct Wait {
     pub arrival_version: Option<u64>,
     pub since: Moment,
     pub parked_at: Moment,
+    /// Of a merged wait: its clients beside the last, and how many of those an item has released.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub others: Option<(u32, u32)>,
 }
 
 #[cfg(test)]

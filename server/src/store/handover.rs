@@ -3,7 +3,6 @@
 //! In both directions the connections come first, with their waits and replies. The keys follow,
 //! and list those waits in the order that they had.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -45,15 +44,13 @@ pub struct Saver {
     shared_values: HashMap<usize, saved::ValueIndex>,
     awaited: Vec<Bytes>,
     awaited_keys: HashMap<usize, saved::KeyIndex>,
-    /// The numbers of each waiter's clients that are parked.
-    waits: HashMap<usize, Range<saved::WaitNumber>>,
-    next_wait: saved::WaitNumber,
+    waits: HashMap<usize, saved::WaitNumber>,
 }
 
 impl Saver {
     pub fn new(store: Arc<Store>, clock: Clock) -> Self {
         let (values, awaited, shared_values, awaited_keys, waits) = Default::default();
-        Self { clock, store, values, shared_values, awaited, awaited_keys, waits, next_wait: 0 }
+        Self { clock, store, values, shared_values, awaited, awaited_keys, waits }
     }
 
     /// A reply's value may be only the start of what is saved, if it has been appended to since.
@@ -80,29 +77,19 @@ impl Saver {
         Some(saved::Retry { key: self.key(key), since: self.clock.save(*since) })
     }
 
-    /// For a wait of one client.
     pub fn wait(&mut self, wait: &Wait) -> saved::Wait {
         let Wait { waiter, keys, arrival_version, parked_at, bytes: _, clients: _, age: _ } = wait;
-        let Waiter { claim: _, address: _, since, may_need_other_keys: _ } = &**waiter;
-        let number = self.next_wait;
-        self.next_wait += wait.clients() as usize;
-        let parked = number + wait.released_clients() as usize..self.next_wait;
-        self.waits.insert(Arc::as_ptr(waiter).addr(), parked);
+        let Waiter { claim, address: _, since, may_need_other_keys: _ } = &**waiter;
+        let (number, others) = (self.waits.len(), wait.clients() - 1);
+        self.waits.insert(Arc::as_ptr(waiter).addr(), number);
         saved::Wait {
             number,
             keys: keys.iter().map(|key| self.key(key)).collect(),
             arrival_version: *arrival_version,
             since: self.clock.save(*since),
             parked_at: self.clock.save(*parked_at),
+            others: (others > 0).then(|| (others, others - claim.others())),
         }
-    }
-
-    /// It is stored as a wait for each client.
-    pub fn merged_wait(&mut self, wait: &Wait) -> Vec<saved::Wait> {
-        let first = self.wait(wait);
-        (first.number..self.next_wait)
-            .map(|number| saved::Wait { number, ..first.clone() })
-            .collect()
     }
 
     pub fn finish(mut self) -> saved::Store {
@@ -138,8 +125,8 @@ impl Saver {
     }
 
     fn list(&self, list: &WaitList) -> Vec<saved::WaitNumber> {
-        let number = |waiter: &Waiter| self.waits.get(&std::ptr::from_ref(waiter).addr()).cloned();
-        list.parked().filter_map(number).flatten().collect()
+        let number = |waiter: &Waiter| self.waits.get(&std::ptr::from_ref(waiter).addr()).copied();
+        list.parked().filter_map(number).collect()
     }
 }
 
@@ -200,15 +187,23 @@ impl Loader {
     }
 
     pub fn wait(&mut self, from: saved::Wait, address: Address) -> Result<Wait, Unfit> {
-        self.merged_wait(vec![from], address)
+        let wait = self.merged_wait(vec![from], address)?;
+        if wait.clients() == 1 { Ok(wait) } else { Err(Unfit("only a relay's waits are merged")) }
     }
 
+    /// For a wait that may have been stored as one for each client.
     pub fn merged_wait(&mut self, from: Vec<saved::Wait>, address: Address) -> Result<Wait, Unfit> {
         let numbers = Vec::from_iter(from.iter().map(|client| client.number));
-        let saved::Wait { number: last, keys, arrival_version, since, parked_at } =
+        let saved::Wait { number: last, keys, arrival_version, since, parked_at, others } =
             from.into_iter().next_back().ok_or(Unfit("a wait has no client"))?;
-        let (since, clients) = (self.clock.load(since), numbers.len() as u32);
+        let (others, released) = others.unwrap_or((numbers.len() as u32 - 1, 0));
+        let (Some(clients), Some(parked)) = (others.checked_add(1), others.checked_sub(released))
+        else {
+            return Err(Unfit("a wait's clients do not add up"));
+        };
+        let since = self.clock.load(since);
         let mut wait = Wait::new(&self.store, address, since, keys.len(), clients)?;
+        wait.waiter.claim.keep_others(parked);
         for key in keys {
             wait.keys.push(self.key(key)?);
         }

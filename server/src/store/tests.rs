@@ -349,3 +349,23 @@ fn a_walk_misses_no_key_that_stays_while_others_are_removed() {
         }
     });
 }
+
+#[test]
+fn a_merged_wait_is_saved_once_and_keeps_its_counts() {
+    let (mut world, clock) = (World::new(), crate::snapshot::Clock(Instant::now()));
+    let mut filing = Filing::new(address(1), clock.0, 1).for_clients(4096);
+    world.store.file(&mut filing, b"q").unwrap();
+    let wait = filing.finish().unwrap();
+    world.push("q");
+    let mut saver = Saver::new(Arc::new(world.store), clock);
+    let (saved_wait, saved) = (saver.wait(&wait), saver.finish());
+    assert_eq!(saved.entries[0].waiters, [saved_wait.number]);
+
+    let store = Arc::new(Store::new(Account::server(), 1));
+    let mut loader = Loader::new(store.clone(), saved, clock).unwrap();
+    let wait = loader.merged_wait(vec![saved_wait], address(1)).unwrap();
+    loader.finish().unwrap();
+    assert_eq!((wait.clients(), wait.released_clients()), (4096, 1));
+    store.set(b"q", b"").unwrap().wake(&mut Vec::new());
+    assert_eq!(wait.released_clients(), 4096);
+}

@@ -180,8 +180,12 @@ fn a_thousand_jobs_live_at_once_and_leave_no_trace() {
     // The scrape's own connection, and the one before it, may or may not be counted.
     assert!(after[after.len() - 1].1 <= after[1].1 + 2, "{after:?}");
     // A leak grows with every wave. A job takes 8 KiB, and leaking a twentieth of that would show.
-    let mut growth =
-        Vec::from_iter(after[WARMING_WAVES..].windows(2).map(|it| it[1].0.saturating_sub(it[0].0)));
+    // The size also swings by more than that, so this is the median over all pairs of waves.
+    let pairs =
+        (WARMING_WAVES..after.len()).flat_map(|to| (WARMING_WAVES..to).map(move |from| (from, to)));
+    let for_each_wave =
+        |(from, to): (usize, usize)| after[to].0.saturating_sub(after[from].0) / (to - from) as u64;
+    let mut growth = Vec::from_iter(pairs.map(for_each_wave));
     growth.sort_unstable();
     assert!(growth[growth.len() / 2] < LIVE as u64 * (8 << 10) / 20, "{after:?}");
 }

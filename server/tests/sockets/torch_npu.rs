@@ -39,7 +39,7 @@ pub fn parked_proxy(address: SocketAddr) -> Client {
 
 #[track_caller]
 pub fn assert_reset(mut client: Client) {
-    let outcome = client.socket.read(&mut [0]).map_err(|error| error.kind());
+    let outcome = client.socket.read_exact(&mut [0]).map_err(|error| error.kind());
     assert_eq!(outcome, Err(ErrorKind::ConnectionReset));
 }
 

@@ -108,7 +108,7 @@ fn save_state(session: &NodeSession, saver: &mut Saver) -> Result<saved::Relay, 
         transcript: _,
         is_ending: _,
     } = session;
-    let Waits { parked, woken: _, cancelled, tickets } = waits;
+    let Waits { parked, clients: _, woken: _, cancelled, tickets } = waits;
     let QueueTickets { held, next_ticket: _, in_use } = tickets;
     Ok(saved::Relay {
         node: Some(*link_id),
@@ -121,7 +121,7 @@ fn save_state(session: &NodeSession, saver: &mut Saver) -> Result<saved::Relay, 
         groups: (BTreeMap::from_iter(parked).into_iter())
             .map(|(&id, wait)| saved::WaitGroup {
                 id,
-                waits: saver.merged_wait(wait),
+                waits: vec![saver.wait(wait)],
                 has_several_keys: wait.keys().len() > 1,
             })
             .collect(),
@@ -166,7 +166,10 @@ fn restore_state(
     };
     let mut all = Waits { cancelled: loader.retry(cancelled)?, tickets, ..Waits::default() };
     for saved::WaitGroup { id, waits, has_several_keys: _ } in groups {
-        all.parked.insert(id, loader.merged_wait(waits, Address { tag: id, ..address })?);
+        let wait = loader.merged_wait(waits, Address { tag: id, ..address })?;
+        all.check_room(id, wait.clients())
+            .or(Err(Unfit("a relay has too many waits, or one twice")))?;
+        all.insert(id, wait);
         all.note_wake(id);
     }
     job.launchers().wake_at(link_id, Address { tag: super::launch::NOTICES, ..address });

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ahash::HashMap;
 use muster_wire::Blobs;
-use muster_wire::relay::Frame;
+use muster_wire::relay::{CLIENTS_MAX, Frame};
 
 use super::tickets::{self, QueueTickets};
 use super::transcript::Transcript;
@@ -20,6 +20,8 @@ use crate::store::{Address, Arrival, Key, Store, Wait};
 pub struct Waits {
     /// By the relay's id, which is also the tag of their wake-ups.
     pub(super) parked: HashMap<u32, Wait>,
+    /// How many those have in all.
+    pub(super) clients: u32,
     pub(super) woken: VecDeque<u32>,
     /// A key of the wait that was cancelled last, and when that wait began, for its retry.
     pub(super) cancelled: Option<(Key, Instant)>,
@@ -84,7 +86,7 @@ impl Waits {
         cx: &mut Context<'_>,
     ) -> Result<Progress<bool>, Refusal> {
         let (id, since) = (address.tag, self.since(keys.clone().next(), cx));
-        self.check_unused(id)?;
+        self.check_room(id, clients)?;
         let Some(wait) = finished!(client.wait(keys, address, since, clients, cx)?) else {
             out.say(&Frame::release(id, clients), cx);
             return Ok(Progress::Done(false));
@@ -103,7 +105,7 @@ impl Waits {
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
         let (id, since) = (address.tag, self.since(Some(key), cx));
-        self.check_unused(id)?;
+        self.check_room(id, 1)?;
         match client.store.arrive(key, world_size, address, since)? {
             Arrival::Parked(wait) => self.park(id, wait, cx),
             Arrival::Passed(satisfied) => {
@@ -128,6 +130,7 @@ impl Waits {
             self.cancelled = wait.keys().first().map(|key| (key.clone(), wait.since()));
         }
         if client.give_up_others(wait, 1, timed_out, cx) == 1 {
+            self.clients -= 1;
             out.record(SessionChange::WaitsEnded { id, clients: 1 }, cx);
             return Ok(());
         }
@@ -144,6 +147,7 @@ impl Waits {
 
     /// The tickets of those that were released, and not yet announced, go to other connections.
     pub fn abandon_all(&mut self, client: &mut StoreClient, cx: &mut Context<'_>) {
+        self.clients = 0;
         // By id, since a hash table's order would spoil the replay of a simulator's seed.
         for mut wait in BTreeMap::from_iter(std::mem::take(&mut self.parked)).into_values() {
             client.give_up_others(&mut wait, u32::MAX, false, cx);
@@ -156,11 +160,14 @@ impl Waits {
         }
     }
 
-    fn check_unused(&self, id: u32) -> Result<(), Refusal> {
-        match self.parked.contains_key(&id) {
-            true => Err(Refusal::Misuse("two parked waits have one id")),
-            false => Ok(()),
+    /// Clients cost nothing while they are merged, but each costs a step when it leaves.
+    pub(super) fn check_room(&self, id: u32, clients: u32) -> Result<(), Refusal> {
+        if self.parked.contains_key(&id) {
+            return Err(Refusal::Misuse("two parked waits have one id"));
+        } else if self.clients as usize + clients as usize > CLIENTS_MAX {
+            return Err(Refusal::Misuse("more ranks are waiting than one relay may have"));
         }
+        Ok(())
     }
 
     fn since(&self, first_key: Option<&[u8]>, cx: &Context<'_>) -> Instant {
@@ -170,6 +177,11 @@ impl Waits {
 
     fn park(&mut self, id: u32, mut wait: Wait, cx: &Context<'_>) {
         wait.set_parked_at(cx.now);
+        self.insert(id, wait);
+    }
+
+    pub(super) fn insert(&mut self, id: u32, wait: Wait) {
+        self.clients += wait.clients();
         self.parked.insert(id, wait);
     }
 
@@ -178,6 +190,7 @@ impl Waits {
         let wait = self.parked.get_mut(&id)?;
         if clients < wait.clients() {
             wait.forget_clients(clients);
+            self.clients -= clients;
             return None;
         }
         Some(self.remove(id))
@@ -186,6 +199,7 @@ impl Waits {
     /// Nobody pays for empty slots.
     fn remove(&mut self, id: u32) -> Wait {
         let wait = self.parked.remove(&id).expect("the caller has just seen it");
+        self.clients -= wait.clients();
         if self.parked.capacity() > 4 * self.parked.len() {
             self.parked.shrink_to(2 * self.parked.len());
         }
@@ -237,9 +251,9 @@ mod tests {
             Arrival::Passed(_) => panic!("nobody passes"),
         };
         let mut waits = Waits::default();
-        waits.parked.extend((0..1000).map(|id| (id, wait())));
+        (0..1000).for_each(|id| waits.insert(id, wait()));
         (1..1000).for_each(|id| _ = waits.forget(id, 1));
-        assert_eq!(waits.parked.len(), 1);
+        assert_eq!((waits.parked.len(), waits.clients), (1, 1));
         assert!(waits.parked.capacity() <= 4);
     }
 }

@@ -132,6 +132,20 @@ fn a_merged_wait_costs_what_one_ranks_does() {
 }
 
 #[test]
+fn a_link_cannot_park_more_clients_than_a_relay_can_have() {
+    let (mut world, mut node) = start();
+    node.join(0);
+    node.flush(&mut world);
+    for (id, clients, is_open) in [(0, 4095, true), (1, 1, true), (2, 1, false)] {
+        let mut record = Vec::new();
+        muster_wire::relay::Record::encode_park(id, clients, &mut record);
+        world.send(node.link, &[&record[..], request().wait(&["k"]).bytes()].concat());
+        assert_eq!(world[node.link].refusal.is_none(), is_open);
+    }
+    assert_eq!(world.used(Resource::Waits), 0);
+}
+
+#[test]
 fn adds_in_a_row_get_a_total_each_and_only_those_that_overflow_are_refused() {
     let (mut world, mut node) = start();
     let ranks = node.join_all::<4>();
