@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::incidents::Incidents;
 use super::launchers::{LaunchState, Launchers};
+use super::stalls::Stalls;
 use super::{JobKey, ProtocolStates, Refusal, Tenant, full_name};
 use crate::accounts::{Account, Charge, Resource};
 use crate::journal::{Entry, Journal};
@@ -54,6 +55,7 @@ pub struct Job {
     pub(super) failed: AtomicBool,
     pub(super) occupancy: Mutex<Occupancy>,
     pub(super) incidents: Mutex<Incidents>,
+    pub(super) stalls: Mutex<Stalls>,
     pub(super) launchers: Mutex<Launchers>,
     /// What its relays must show.
     pub(super) secret: u128,
@@ -111,6 +113,7 @@ impl Job {
             failed: AtomicBool::new(false),
             occupancy: Mutex::new(occupancy),
             incidents: Mutex::default(),
+            stalls: Mutex::default(),
             launchers: Mutex::default(),
             secret: secret(),
             launch_secret: secret(),
@@ -295,6 +298,11 @@ impl Job {
 
     pub fn incidents(&self) -> MutexGuard<'_, Incidents> {
         self.incidents.lock()
+    }
+
+    /// No other lock is taken while this one is held.
+    pub fn stalls(&self) -> MutexGuard<'_, Stalls> {
+        self.stalls.lock()
     }
 
     pub fn count_requests(&self, requests: u64) {

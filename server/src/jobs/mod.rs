@@ -25,13 +25,15 @@ mod registry;
 mod relaunch;
 mod request;
 mod sessions;
+mod stalls;
 mod table;
 mod tenants;
 #[cfg(test)]
 mod tests;
 
 pub use diagnosis::{
-    Diagnosis, Findings, Gathering, Ranges, RankStatus, RelayedRanks, ago, counted, longest_wait,
+    Diagnosis, Findings, Gathering, Placement, Ranges, RankStatus, RelayedRanks, ago, counted,
+    longest_wait,
 };
 pub use error::JobError;
 pub use history::StoredDiagnosis;
@@ -47,5 +49,6 @@ pub use refusal::{Reason, Refusal};
 pub use registry::{Registry, Runtime};
 pub use request::{HoldRequest, JobRequest};
 pub use sessions::Sessions;
+pub use stalls::{NodeStalls, Polling, Stall};
 pub use table::{JobKey, Target};
 pub use tenants::{Caller, Tenant, Tenants};

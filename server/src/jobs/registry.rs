@@ -269,6 +269,7 @@ impl<R: Runtime> Registry<R> {
             job.sweep(self.runtime.now());
             self.end_overdue_sessions(job);
             job.lower_allowances();
+            self.announce_if_stuck(job);
         }
         self.renew_journal_files();
         self.reopen_failed_standing();

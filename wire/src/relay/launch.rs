@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Stalls;
 use crate::DecodeError;
 
 /// Addresses in one [`Report::Hosts`], so that it fits in a record.
@@ -22,9 +23,16 @@ pub enum Report {
     /// Addresses from which the launch's processes may connect.
     Hosts(Vec<IpAddr>),
     /// Answered by [`Notice::Verdict`]. `asks` counts the earlier asks that were left pending.
-    Claim { launcher: u32, claim: Claim, asks: u32 },
+    Claim {
+        launcher: u32,
+        claim: Claim,
+        asks: u32,
+    },
     /// Answered by [`Notice::Released`].
-    Release { launcher: u32, exit: Exit },
+    Release {
+        launcher: u32,
+        exit: Exit,
+    },
     /// From rank 0's node: `MASTER_ADDR` and `MASTER_PORT`.
     Master(Master),
     /// Answered by [`Notice::Master`], once there is one.
@@ -33,6 +41,7 @@ pub enum Report {
     Alive(u64),
     /// Answered by [`Notice::Admission`].
     Admit(IpAddr),
+    Stalls(Stalls),
 }
 
 /// From the server, at any time between other frames.
@@ -55,6 +64,8 @@ pub enum Notice {
         host: IpAddr,
         is_admitted: bool,
     },
+    /// The headline of the job's diagnosis, for the user.
+    Stuck(String),
 }
 
 /// Which part of its launch a launcher is.

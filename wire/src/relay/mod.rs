@@ -4,6 +4,7 @@ mod frame;
 mod greeting;
 mod launch;
 mod record;
+mod stalls;
 
 pub use frame::{Answer, Frame, is_read_again};
 pub use greeting::{ALPN, Hello, MAGIC, VERSION, Welcome};
@@ -11,6 +12,10 @@ pub use launch::{
     Claim, EXITS_MAX, Exit, HOSTS_IN_REPORT_MAX, Master, Notice, Report, Verdict, from_json,
 };
 pub use record::{Control, NO_WAIT, Record, RecordDecoder};
+pub use stalls::{
+    AwaitedRound, STALL_NAME_BYTES_MAX, STALLED_RANKS_MAX, STALLS_MAX, StalledAgent, StalledPoll,
+    StalledWait, Stalls, is_barrier_counter,
+};
 
 use crate::DecodeError;
 use crate::blobs::array_at;

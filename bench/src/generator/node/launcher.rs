@@ -88,6 +88,7 @@ impl Launcher {
             (Notice::Master(_), Stage::AwaitingMaster) => Stage::Running,
             // A server that has restarted tells it again.
             (Notice::Master(_), stage) => stage,
+            (Notice::Stuck(_), stage) => stage,
             (Notice::Released { .. }, Stage::Releasing) => Stage::Released,
             (notice, stage) => bail!("the server said {notice:?} to a launcher that was {stage:?}"),
         })

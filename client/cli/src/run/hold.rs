@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use muster_api::Timestamp;
 use muster_relay::driver::MasterRole;
-use muster_wire::relay::{CLIENTS_MAX, EXITS_MAX};
+use muster_wire::relay::{AwaitedRound, CLIENTS_MAX, EXITS_MAX};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -38,6 +38,7 @@ enum Request {
     /// The ranks from the first up to the second run on this node.
     Expect(u32, u32),
     Ranks(u32),
+    Awaits(Option<AwaitedRound>),
     Leave(Option<i32>),
     // These are answered.
     End(String),
@@ -74,6 +75,7 @@ pub fn hold(
                     ));
                 }
             }
+            Request::Awaits(round) => launcher.relay.awaits(round),
             Request::Leave(given) => {
                 status = given;
                 break;

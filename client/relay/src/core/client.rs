@@ -49,6 +49,8 @@ pub struct Client {
     pub last_batch: u64,
     /// How many replies that batch owes it.
     pub replies_in_batch: u32,
+    /// How many of its latest requests could be polls.
+    pub polls_in_a_row: u8,
 }
 
 impl Client {
@@ -72,6 +74,7 @@ impl Client {
             ticket: None,
             last_batch: 0,
             replies_in_batch: 0,
+            polls_in_a_row: 0,
         }
     }
 

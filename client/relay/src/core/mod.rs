@@ -9,6 +9,7 @@ mod error;
 mod link;
 mod requests;
 mod session;
+mod stalls;
 
 use std::collections::VecDeque;
 
@@ -20,6 +21,7 @@ use client::Client;
 pub use error::{Fault, LinkError};
 pub use link::read_welcome;
 use session::Session;
+use stalls::Watch;
 
 /// One local connection. An id is reused only after [`Relay::disconnect`].
 pub type ClientId = usize;
@@ -64,6 +66,7 @@ pub struct Relay {
     blocked: Vec<ClientId>,
     unblocked: VecDeque<ClientId>,
     notices: VecDeque<Notice>,
+    watch: Watch,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,6 +106,7 @@ impl Relay {
             blocked: Vec::new(),
             unblocked: VecDeque::new(),
             notices: VecDeque::new(),
+            watch: Watch::default(),
         }
     }
 

@@ -91,6 +91,7 @@ impl Relay {
             _ => {}
         }
         let answer = Answer::to(&request);
+        self.count_poll(id, &request);
         self.note_request(id, answer.is_some());
         self.clients[id].awaits_verdict =
             matches!(opcode, Opcode::Add | Opcode::Append | Opcode::CompareSet | Opcode::Barrier);

@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 
-use muster_wire::relay::{Claim, Master};
+use muster_wire::relay::{AwaitedRound, Claim, Master};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,8 @@ pub enum Request {
     Expect(u32),
     /// Its command starts processes on these hosts, with no launcher.
     Hosts(Vec<IpAddr>),
+    /// It holds the job for torchrun's agent, which now waits for this round, or for none.
+    Awaits(Option<AwaitedRound>),
     /// Answered by [`Answer::Stopped`].
     StopListening(u16),
     /// With the command's status, or minus its signal.

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
-use muster_wire::relay::{HOSTS_IN_REPORT_MAX, Master};
+use muster_wire::relay::{AwaitedRound, HOSTS_IN_REPORT_MAX, Master};
 
 use super::control::{self, Answer, Departure, JoinRequest, LINE_BYTES_MAX, MasterRole, Request};
 use super::{stand_in, would_block};
@@ -194,6 +194,11 @@ impl Joined {
         for hosts in hosts.chunks(HOSTS_IN_REPORT_MAX) {
             control::say(&self.socket, &Request::Hosts(hosts.into()));
         }
+    }
+
+    /// Tells `muster why` of the round for which torchrun's agent needs more nodes, if any.
+    pub fn awaits(&self, round: Option<AwaitedRound>) {
+        control::say(&self.socket, &Request::Awaits(round));
     }
 
     pub fn stop_listening(&self, port: u16) {

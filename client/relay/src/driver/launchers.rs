@@ -1,6 +1,7 @@
 //! The launchers that hold this relay, each on its way from a claim to its exit. The relay has no
 //! terminal, so they also speak for it.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::net::SocketAddrV4;
 use std::os::unix::net;
@@ -8,7 +9,10 @@ use std::time::{Duration, Instant};
 
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry};
-use muster_wire::relay::{CLIENTS_MAX, Exit, Master, Report, Verdict};
+use muster_wire::relay::{
+    AwaitedRound, CLIENTS_MAX, Exit, Master, Report, STALL_NAME_BYTES_MAX, STALLS_MAX,
+    StalledAgent, Verdict,
+};
 use slab::Slab;
 
 use super::control::{
@@ -45,6 +49,9 @@ pub struct Launchers {
     /// Connections that could not be put down to one launcher.
     unattributed: u64,
     messages: usize,
+    /// By launcher: the round that its agent waits for, and since when.
+    awaited_rounds: BTreeMap<usize, (AwaitedRound, Instant)>,
+    has_said_stuck: bool,
     pub launched: SharedLaunched,
 }
 
@@ -123,6 +130,8 @@ impl Launchers {
             has_had_members: false,
             unattributed: 0,
             messages: 0,
+            awaited_rounds: BTreeMap::new(),
+            has_said_stuck: false,
             launched,
         })
     }
@@ -194,6 +203,12 @@ impl Launchers {
                     relay.expect(rank);
                 }
                 (Request::Hosts(hosts), Stage::Running) => relay.report(&Report::Hosts(hosts)),
+                (Request::Awaits(Some(round)), Stage::Running)
+                    if round.torchrun.len() <= STALL_NAME_BYTES_MAX =>
+                {
+                    self.awaited_rounds.insert(key, (round, now));
+                }
+                (Request::Awaits(_), _) => _ = self.awaited_rounds.remove(&key),
                 (Request::StopListening(port), Stage::Running) => {
                     public.close(port);
                     say(&launcher.socket, &Answer::Stopped);
@@ -223,6 +238,7 @@ impl Launchers {
                 let exit = Exit { status: launcher.status, may_have_connected };
                 relay.report(&Report::Release { launcher: key as u32, exit });
                 launcher.stage = Stage::Releasing;
+                self.awaited_rounds.remove(&key);
                 self.launched.lock().iter_mut().for_each(|it| _ = it.remove(&launcher.pid));
             }
         }
@@ -342,6 +358,31 @@ impl Launchers {
         match self.launchers.iter_mut().map(|(_, launcher)| launcher).find(is_its) {
             Some(launcher) => launcher.has_connected = true,
             None => self.unattributed += 1,
+        }
+    }
+
+    pub fn has_waiting_agent(&self) -> bool {
+        !self.awaited_rounds.is_empty()
+    }
+
+    /// Those that have waited for at least `of_note`.
+    pub fn waiting_agents(&self, of_note: Duration, now: Instant) -> Vec<StalledAgent> {
+        let lasting = self.awaited_rounds.values().filter(|(_, since)| now >= *since + of_note);
+        let agents = lasting.map(|(round, since)| StalledAgent {
+            round: round.clone(),
+            seconds: (now - *since).as_secs() as u32,
+        });
+        agents.take(STALLS_MAX).collect()
+    }
+
+    /// Once, although each server that takes the job over says it again.
+    pub fn say_stuck(&mut self, headline: &str) {
+        let name = self.job["name"].as_str().unwrap_or_default();
+        let text = format!("job {name} is stuck. {headline} See `muster why {name}`.");
+        if !std::mem::replace(&mut self.has_said_stuck, true)
+            && let Some(launcher) = self.all().find(|it| it.is_member() && !it.has_left)
+        {
+            say(&launcher.socket, &Answer::Notice(text));
         }
     }
 

@@ -22,6 +22,7 @@ mod public;
 pub mod rank;
 mod ranks;
 mod serve;
+mod stalls;
 mod stand_in;
 mod tls;
 mod uplink;

@@ -17,6 +17,7 @@ use super::pending::PendingLaunchers;
 use super::public::PublicPorts;
 use super::rank::SharedLaunched;
 use super::ranks::Ranks;
+use super::stalls::StallReports;
 use super::uplink::{Redial, Uplink};
 use super::{Source, UserMessage};
 use crate::Relay;
@@ -89,6 +90,7 @@ struct Node {
     acceptor: Acceptor,
     public: PublicPorts,
     ranks: Ranks,
+    stalls: StallReports,
     /// Answered after the next poll, which shows every launcher that died before it came.
     probe: Option<u64>,
 }
@@ -118,6 +120,7 @@ impl Node {
             acceptor,
             public,
             ranks: Ranks::new(),
+            stalls: StallReports::default(),
             probe: None,
         })
     }
@@ -173,8 +176,11 @@ impl Node {
             return Some(Duration::ZERO);
         }
         let deadlines = [self.acceptor.deadline(), self.public.deadline(), self.ranks.deadline()];
-        let deadlines =
-            deadlines.into_iter().chain([self.next_claim_at, self.link.deadline(&self.relay)]);
+        let deadlines = deadlines.into_iter().chain([
+            self.next_claim_at,
+            self.stalls.deadline(),
+            self.link.deadline(&self.relay),
+        ]);
         let waits = deadlines.flatten().map(|at| at.saturating_duration_since(Instant::now()));
         waits.chain(self.launchers_are_waiting.then_some(ACCEPT_PAUSE)).min()
     }
@@ -209,6 +215,7 @@ impl Node {
         }
         self.link.advance(&mut self.relay, &mut self.ranks, self.poll.registry(), now)?;
         self.ranks.take_turns(&mut self.relay);
+        self.stalls.advance(&mut self.relay, &self.launchers, now);
         if self.link.send(&mut self.relay, &mut self.ranks, now)? {
             // A send that failed has read the link's last frames.
             self.read_notices(now);
@@ -230,6 +237,7 @@ impl Node {
                     launchers.note_release(launcher as usize, Departure { is_last, was_reached });
                 }
                 wire::Notice::Master(master) => launchers.note_master(master),
+                wire::Notice::Stuck(headline) => launchers.say_stuck(&headline),
                 wire::Notice::Probe(probe) => self.probe = Some(probe),
                 wire::Notice::Admission { host, is_admitted: true } => {
                     for socket in public.take_unadmitted(host) {

@@ -10,6 +10,7 @@ use muster_wire::pytorch::{
     Decoder, MAGIC, NOT_READY, Numbering, Opcode, READY, Request, STARTUP_KEY, STOP_WAITING,
     WAIT_CANCELED,
 };
+use muster_wire::relay::is_barrier_counter;
 
 use super::client::{Progress, StoreClient, finished};
 use super::{Context, Dialect, Operation, Step};
@@ -25,11 +26,15 @@ pub const CLEAR_KEY: &[u8] = b"/muster/clear";
 const OWN_KEYS: &[u8] = b"/muster/";
 /// In place of a PING's echo, it makes a plaintext PyTorch client fail at once.
 const TLS_REQUIRED: [u8; 4] = 0x7F4C_5352_u32.to_le_bytes();
+/// PyTorch polls every 10 ms, so the job hears of a rank that does about once a second.
+const POLLS_PER_NOTE: u8 = 100;
 
 #[derive(Default)]
 pub struct PyTorch {
     decoder: Decoder,
     validated: bool,
+    /// ADDs of 0 since one was last looked at.
+    polls: u8,
     /// Opened by the first request that is not part of the handshake.
     client: Option<StoreClient>,
     waits: Waits,
@@ -103,7 +108,7 @@ impl Dialect for PyTorch {
     }
 
     fn save(&self, saver: &mut Saver) -> Result<saved::PyTorch, Unfit> {
-        let Self { decoder: _, validated, client, waits } = self;
+        let Self { decoder: _, polls: _, validated, client, waits } = self;
         let Waits { parked, cancelled, woken_by } = waits;
         Ok(saved::PyTorch {
             validated: *validated,
@@ -136,6 +141,13 @@ impl PyTorch {
         Self { decoder: Decoder::new(numbering), ..Self::default() }
     }
 
+    fn count_poll(&mut self, key: &[u8], cx: &Context<'_>) {
+        self.polls = (self.polls + 1) % POLLS_PER_NOTE;
+        if self.polls == 0 && is_barrier_counter(key) {
+            cx.job.stalls().note_direct_poll(key, cx.now);
+        }
+    }
+
     /// Ends the parked wait with no reply, for a client that has stopped listening for one.
     fn forget_wait(&mut self, cx: &mut Context<'_>) {
         if let Some((client, wait)) = self.client.as_mut().zip(self.waits.parked.take()) {
@@ -148,6 +160,9 @@ impl PyTorch {
         request: Request<'_>,
         cx: &mut Context<'_>,
     ) -> Result<Progress<Operation>, Refusal> {
+        if let Request::Add { key, delta: 0 } = request {
+            self.count_poll(key, cx);
+        }
         let Self { validated, client, waits, .. } = self;
         macro_rules! client {
             () => {

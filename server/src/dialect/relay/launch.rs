@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 
 use muster_wire::relay::{NO_WAIT, Notice, Report, Verdict};
 
+use super::session::NodeSession;
+use super::stalls;
 use super::transcript::Transcript;
 use crate::dialect::{Context, Effect};
 use crate::jobs::Refusal;
@@ -11,17 +13,16 @@ use crate::jobs::Refusal;
 /// The tag of a wake-up that says that there are notices. No wait has it.
 pub const NOTICES: u32 = NO_WAIT;
 
-/// `link_id` is the link's among the job's nodes. Returns whether the journal needs the report.
+/// Returns whether the journal needs the report.
 pub fn serve(
     report: Report,
-    link_id: usize,
-    out: &mut Transcript,
+    session: &mut NodeSession,
     cx: &mut Context<'_>,
 ) -> Result<bool, Refusal> {
     let mut is_lasting = !matches!(report, Report::Alive(_) | Report::Admit(_));
-    let (job, is_used) = (cx.job, cx.job.is_used());
+    let (job, is_used, link_id) = (cx.job, cx.job.is_used(), session.link_id);
     let (mut launchers, wakes) = (job.launchers(), &mut cx.effects.wakes);
-    let (earlier_wakes, mut answer) = (wakes.len(), None);
+    let (earlier_wakes, mut answer, mut claimed) = (wakes.len(), None, None);
     match report {
         Report::User(user) => launchers.set_user(link_id, &user)?,
         Report::Hosts(hosts) => launchers.add_hosts(link_id, &hosts)?,
@@ -34,6 +35,8 @@ pub fn serve(
                 wakes,
             )?;
             is_lasting = matches!(verdict, Verdict::Granted(_));
+            let is_duplicate = verdict == Verdict::Taken { has_succeeded: false };
+            claimed = claim.rank.filter(|_| is_lasting || is_duplicate).zip(Some(is_duplicate));
             answer = Some(Notice::Verdict { launcher, verdict });
         }
         Report::Release { launcher, exit } => {
@@ -44,6 +47,10 @@ pub fn serve(
         Report::Master(master) => launchers.publish(link_id, master, wakes)?,
         Report::AskMaster => launchers.await_master(link_id)?,
         Report::Alive(probe) => launchers.note_alive(link_id, probe)?,
+        Report::Stalls(report) => {
+            drop(launchers);
+            return stalls::note(report, session, cx).map(|()| false);
+        }
         Report::Admit(host) => {
             let refusal = match () {
                 _ if job.spec.options.relay_only || job.requires_tls() => {
@@ -60,6 +67,11 @@ pub fn serve(
         }
     }
     drop(launchers);
+    if let Some((rank, is_duplicate)) = claimed {
+        let node = session.node.lock();
+        job.stalls().note_claim(rank, &node.host, is_duplicate);
+    }
+    let out = &mut session.transcript;
     cx.budget.spend(cx.effects.wakes.len() - earlier_wakes);
     answer.iter().for_each(|notice| out.say(&notice.encode(), cx));
     send_notices(link_id, out, cx);
@@ -68,5 +80,6 @@ pub fn serve(
 
 pub fn send_notices(link_id: usize, out: &mut Transcript, cx: &mut Context<'_>) {
     let notices = cx.job.launchers().take_notices(link_id);
-    notices.for_each(|notice| out.say(&notice.encode(), cx));
+    let stuck = cx.job.stalls().take_notice(link_id);
+    notices.chain(stuck).for_each(|notice| out.say(&notice.encode(), cx));
 }

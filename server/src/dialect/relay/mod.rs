@@ -9,6 +9,7 @@ mod nodes;
 mod replay;
 mod session;
 mod sessions;
+mod stalls;
 mod state;
 mod steps;
 mod tickets;

@@ -52,6 +52,7 @@ impl NodeSession {
         self.connection = if let Link::At(connection) = link { Some(connection) } else { None };
         job.state::<Nodes>().sessions.entry(self.link_id).and_modify(|kept| kept.link = link);
         job.launchers().set_broken(self.link_id, self.connection.is_none());
+        job.stalls().remove(self.link_id);
         self.has_notices = true;
         self.waits.wake_all();
     }
@@ -104,6 +105,7 @@ impl NodeSession {
         self.waits.tickets.pass_all(cx);
         (0..std::mem::take(&mut self.joined)).for_each(|_| cx.job.client_left(cx.now));
         self.transcript.record(SessionChange::Closed, cx);
+        cx.job.stalls().remove(self.link_id);
         cx.job.launchers().unlink(self.link_id, cx.now);
         cx.job.state::<Nodes>().unlink(self.link_id, self.transcript.id(), cx.now);
         Progress::Done(())
@@ -132,7 +134,7 @@ impl NodeSession {
         Ok(Progress::Done(match *record {
             Record::Control(control) => self.control(control, bytes, cx)?,
             Record::Report(text) => {
-                if launch::serve(from_json(text)?, self.link_id, &mut self.transcript, cx)? {
+                if launch::serve(from_json(text)?, self, cx)? {
                     self.transcript.record(SessionChange::Applied(bytes), cx);
                 }
                 Operation::Relay

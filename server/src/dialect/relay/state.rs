@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use super::nodes::{Departure, Nodes, ReportedRank, SharedNode};
 use crate::jobs::{
-    Findings, Job, ProtocolState, Ranges, RankStatus, RelayedRanks, Sessions, ago, counted,
+    Findings, Job, Placement, ProtocolState, Ranges, RankStatus, RelayedRanks, Sessions, ago,
+    counted,
 };
 use crate::snapshot::{self as saved, Clock, Unfit};
 
@@ -23,8 +24,7 @@ impl ProtocolState for Mutex<Nodes> {
     fn diagnose(&self, job: &Job, suspects: Option<&Ranges>, now: Instant, out: &mut Findings) {
         // Not locked during the walk, which would keep reactors from linking nodes.
         let nodes = self.lock().all();
-        let named;
-        (out.relayed_ranks, named) = ranks(nodes, job, suspects, now);
+        let named = find_ranks(nodes, job, suspects, now, out);
         out.relays = self.lock().links();
         out.facts.extend(broken_links(&self.lock(), job, now));
         out.has_unnamed_ranks |= job.clients() > named;
@@ -59,20 +59,27 @@ fn status(reported: &ReportedRank, departure: Option<&Departure>) -> RankStatus 
     }
 }
 
-/// The ranks that are not connected, and where those `suspects` are that are. Then how many
-/// connections relays have named a rank for.
-fn ranks(
+/// Finds where each rank is, which are not connected, and which of the `suspects` are. Returns how
+/// many connections relays have named a rank for.
+fn find_ranks(
     nodes: Vec<SharedNode>,
     job: &Job,
     suspects: Option<&Ranges>,
     now: Instant,
-) -> (Vec<RelayedRanks>, u64) {
+    out: &mut Findings,
+) -> u64 {
     use RankStatus::{Connected, CutOff, Disconnected, NotConnected, Unreported};
-    let (mut findings, mut reported) = (Vec::new(), Vec::new());
+    let Findings { relayed_ranks: findings, placements, .. } = out;
     let mut named = 0;
     for node in nodes {
         let node = node.lock();
-        reported.extend(node.ranks.iter().map(|it| it.rank));
+        let host = placements.hosts.len() as u32;
+        placements.hosts.push(node.host.clone());
+        placements.ranks.extend(node.ranks.iter().map(|it| Placement {
+            rank: it.rank,
+            host,
+            is_connected: it.connections > 0,
+        }));
         named += node.ranks.iter().map(|reported| u64::from(reported.connections)).sum::<u64>();
         for state in [NotConnected, CutOff, Disconnected, Connected] {
             let is_of_note =
@@ -93,8 +100,9 @@ fn ranks(
             }
         }
     }
-    if let (false, Some(world)) = (reported.is_empty(), job.ranks()) {
-        reported.sort_unstable();
+    placements.ranks.sort_unstable_by_key(|it| it.rank);
+    if let (false, Some(world)) = (placements.ranks.is_empty(), job.ranks()) {
+        let reported = Vec::from_iter(placements.ranks.iter().map(|it| it.rank));
         let ranks = Ranges::gaps(&reported, 0, world);
         let count = ranks.count();
         let unreported =
@@ -102,5 +110,5 @@ fn ranks(
         findings.extend((count > 0).then_some(unreported));
     }
     findings.sort_by_key(|it| (it.state, Reverse(it.seconds_ago), it.ranks.0[0]));
-    (findings, named)
+    named
 }

@@ -1,5 +1,7 @@
 //! Keys that differ in one number, as `addr/0`, `addr/1` and so on do.
 
+use super::groups::Group;
+
 /// Longer numbers are ids or times, not ranks.
 const DIGITS_MAX: usize = 7;
 /// How many of a key's numbers, from its end, might be the rank.
@@ -35,6 +37,10 @@ impl<'a> Family<'a> {
         digits
             .iter()
             .try_fold(0, |number, &digit| Some(number * 10 + char::from(digit).to_digit(10)?))
+    }
+
+    pub fn group(&self) -> Option<Group> {
+        Group::of(self.before)
     }
 
     pub fn show(&self) -> String {

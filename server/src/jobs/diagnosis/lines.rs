@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::headline::{disagreement, duplication};
 use super::relays::{self, RankStatus};
 use super::{Diagnosis, Findings, Occurrences};
 use crate::accounts::Resource;
@@ -44,12 +45,14 @@ pub fn write(
 ) -> Vec<Line> {
     let mut writer = Writer { diagnosis, job, lines: Vec::new() };
     writer.connections(findings.relays);
+    writer.conflicts();
     writer.failed_commands();
     writer.relayed_ranks();
     writer.gatherings();
     findings.facts.into_iter().for_each(|fact| writer.known(fact));
     writer.worker_errors(incidents.worker_errors.unlisted);
     writer.waits();
+    writer.waiters();
     writer.missing_ranks();
     writer.refusals(incidents.refusals().unlisted);
     writer.disconnects(incidents.disconnects.unlisted);
@@ -79,10 +82,25 @@ fn and_others(hosts: usize) -> String {
 }
 
 /// To the second, or under ten seconds to a tenth.
-fn span(duration: Duration) -> String {
+pub fn span(duration: Duration) -> String {
     match duration.as_secs() {
         ..10 => format!("{:.1}s", duration.as_secs_f64()),
         seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+    }
+}
+
+/// With a capital and a full stop.
+pub fn sentence(mut text: String) -> String {
+    text.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    text + "."
+}
+
+/// What became of a launcher with this status, after "its".
+pub fn fate(status: Option<i32>) -> String {
+    match status {
+        None => "launcher was killed, or lost its link".into(),
+        Some(signal @ ..0) => format!("command died of signal {}", signal.unsigned_abs()),
+        Some(status) => format!("command exited with status {status}"),
     }
 }
 
@@ -137,13 +155,23 @@ impl Writer<'_> {
         let failed = self.diagnosis.exits.iter().filter(|exit| exit.status != Some(0));
         for exit in failed.take(EACH_KIND_MAX) {
             let whose = exit.rank.map_or("A".into(), |rank| format!("Rank {rank}'s"));
-            let fate = match exit.status {
-                None => "launcher was killed, or lost its link".into(),
-                Some(signal @ ..0) => format!("command died of signal {}", signal.unsigned_abs()),
-                Some(status) => format!("command exited with status {status}"),
-            };
-            self.known(format!("{whose} {fate}, on {}.", exit.host));
+            self.known(format!("{whose} {}, on {}.", fate(exit.status), exit.host));
         }
+    }
+
+    fn conflicts(&mut self) {
+        let conflicts = [disagreement(self.diagnosis, self.job), duplication(self.diagnosis)];
+        conflicts.into_iter().flatten().for_each(|text| self.known(sentence(text)));
+    }
+
+    /// What the store's own counts do not say.
+    fn waiters(&mut self) {
+        for round in self.diagnosis.rounds.iter().take(EACH_KIND_MAX) {
+            self.known(format!("{round}."));
+        }
+        let reported =
+            self.diagnosis.waiting.iter().filter(|it| it.is_polled || it.named.count > 0);
+        reported.take(EACH_KIND_MAX).for_each(|it| self.known(sentence(it.to_string())));
     }
 
     fn connections(&mut self, links: usize) {
@@ -155,6 +183,7 @@ impl Writer<'_> {
             let clients = counted(self.job.clients(), "client");
             expected = format!(" ({}; {clients} in all){expected}", counted(links, "relay"));
         }
+        let Diagnosis { gatherings, rounds, waiting, .. } = self.diagnosis;
         self.known(match (self.job.clients_ever(), waits) {
             (0, _) if self.diagnosis.exits.iter().any(|exit| exit.status != Some(0)) => {
                 "No client has ever joined.".into()
@@ -162,7 +191,7 @@ impl Writer<'_> {
             (0, _) => {
                 "No client has ever joined. Check the address that the ranks were given.".into()
             }
-            (_, 0) if !self.diagnosis.gatherings.is_empty() => {
+            (_, 0) if !(gatherings.is_empty() && rounds.is_empty() && waiting.is_empty()) => {
                 format!("{}{expected}.", counted(connections, "connection"))
             }
             (_, 0) => {
@@ -273,11 +302,15 @@ impl Writer<'_> {
 
     fn missing_ranks(&mut self) {
         for it in &self.diagnosis.missing {
+            let noun = if it.group.is_some() { "Member" } else { "Rank" };
+            let of = it.group.as_ref().map(|name| format!(" of process group {name}"));
+            let of = of.unwrap_or_default();
             let who = match it.count {
-                1 => format!("Rank {} is missing", it.ranks),
-                count => format!("Ranks {} are missing ({count} in all)", it.ranks),
+                1 => format!("{noun} {}{of} is missing", it.ranks),
+                count => format!("{noun}s {}{of} are missing ({count} in all)", it.ranks),
             };
             let beyond = match self.job.ranks() {
+                _ if it.group.is_some() => " Members count from 0, whatever their ranks.".into(),
                 None => " Give the job --ranks to see any above those.".into(),
                 Some(_) if it.perhaps.is_empty() => String::new(),
                 Some(_) => format!(" So is {}, unless these keys are a subgroup's.", it.perhaps),

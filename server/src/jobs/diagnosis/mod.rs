@@ -2,14 +2,20 @@
 //!
 //! It runs on the asker's thread and locks a few keys at a time, so the reactors go on serving.
 
+mod conflicts;
 mod family;
 mod gathering;
+mod groups;
+mod headline;
 mod lines;
+mod places;
 mod ranges;
 mod ranks;
 mod relays;
+mod rounds;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod waits;
 mod workers;
 
@@ -19,13 +25,18 @@ use std::time::{Duration, Instant, SystemTime};
 use muster_api::Timestamp;
 use serde::{Serialize, Serializer};
 
+use conflicts::WorldSize;
 use family::show_key;
 pub use gathering::Gathering;
 use lines::Line;
 pub use lines::{ago, counted};
+pub use places::Placement;
+use places::{Placed, Placements};
 pub use ranges::Ranges;
 use ranks::Missing;
 pub use relays::{RankStatus, RelayedRanks};
+use rounds::Round;
+use waiting::Waiting;
 pub use waits::longest_wait;
 use waits::{Awaited, Barrier, Survey};
 use workers::WorkerError;
@@ -45,7 +56,12 @@ const RANGES_MAX: usize = 256;
 pub struct Diagnosis {
     pub taken_at: Timestamp,
     pub stuck: bool,
+    pub headline: String,
     pub lines: Vec<Line>,
+    pub waiting: Vec<Waiting>,
+    pub rounds: Vec<Round>,
+    pub world_sizes: Vec<WorldSize>,
+    pub duplicates: Option<Placed>,
     pub awaited: Vec<Awaited>,
     pub missing: Vec<Missing>,
     pub relayed_ranks: Vec<RelayedRanks>,
@@ -65,6 +81,7 @@ pub struct Findings {
     pub facts: Vec<String>,
     pub relays: usize,
     pub relayed_ranks: Vec<RelayedRanks>,
+    pub placements: Placements,
     /// Whether any rank has come to the job by another way than its own node's relay.
     pub has_unnamed_ranks: bool,
 }
@@ -110,6 +127,11 @@ fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S
     serializer.serialize_f64(duration.as_millis() as f64 / 1000.0)
 }
 
+fn keep<T>(list: &mut Vec<T>, count: usize) {
+    list.truncate(count);
+    list.shrink_to_fit();
+}
+
 impl Occurrences {
     fn of<S, D>(incident: &Incident<S, D>, now: Instant) -> Self {
         let (first_seconds_ago, last_seconds_ago) = (now - incident.first, now - incident.last);
@@ -123,7 +145,12 @@ impl Diagnosis {
         Self {
             taken_at: Timestamp(wall_clock),
             stuck: false,
+            headline: fact.clone(),
             lines: vec![Line { basis: lines::Basis::Known, text: fact }],
+            waiting: Vec::new(),
+            rounds: Vec::new(),
+            world_sizes: Vec::new(),
+            duplicates: None,
             awaited: Vec::new(),
             missing: Vec::new(),
             relayed_ranks: Vec::new(),
@@ -156,22 +183,40 @@ impl Diagnosis {
             groups => groups.iter().take(LEADS_MAX).map(|group| &group.example).collect(),
         };
         let facts = ranks::Job { store: &store, ranks: job.ranks(), connections: job.clients() };
-        let missing = ranks::missing(&facts, &leads, &wanted);
+        let mut missing = ranks::missing(&facts, &leads, &wanted);
 
         let mut gatherings = job.gatherings(now);
         gatherings.sort_by(|a, b| (b.longest_seconds, &a.what).cmp(&(a.longest_seconds, &b.what)));
 
-        let (mut findings, suspects) = (Findings::default(), missing.first().map(|it| &it.ranks));
+        let suspects = missing.iter().find(|it| it.group.is_none()).map(|it| &it.ranks);
+        let mut findings = Findings::default();
         job.states.iter().for_each(|state| state.diagnose(job, suspects, now, &mut findings));
         let mut relayed_ranks = std::mem::take(&mut findings.relayed_ranks);
         relayed_ranks
             .retain(|it| it.state != RankStatus::NotConnected || !findings.has_unnamed_ranks);
 
+        let stalled = Vec::from_iter(job.stalls().nodes.values().cloned());
+        let waiting = waiting::all(job, &store, &survey, &stalled, now);
+        let world_sizes = match waiting.is_empty() {
+            true => Vec::new(),
+            false => conflicts::world_sizes(&store, job.ranks(), &findings.placements),
+        };
+        if !world_sizes.is_empty() {
+            // The ranks that their keys suggest may not exist.
+            missing.clear();
+            relayed_ranks.retain(|it| it.state != RankStatus::Connected);
+        }
+
         let exits = job.launchers().exits().to_vec();
         let mut diagnosis = Self {
             taken_at: Timestamp(wall_clock),
             stuck: longest_wait(job, now).is_some_and(|longest| longest >= stuck_after),
+            headline: String::new(),
             lines: Vec::new(),
+            waiting,
+            rounds: rounds::incomplete(&stalled, now),
+            world_sizes,
+            duplicates: conflicts::duplicates(job, &findings.placements),
             relayed_ranks,
             missing,
             exits,
@@ -203,6 +248,7 @@ impl Diagnosis {
             worker_errors: workers::errors(&incidents, now),
             awaited,
         };
+        diagnosis.headline = headline::write(&diagnosis, job, &findings);
         diagnosis.lines = lines::write(&diagnosis, job, findings, &incidents, now);
         diagnosis.shorten();
         diagnosis
@@ -210,10 +256,6 @@ impl Diagnosis {
 
     /// The lines have counted everything, and the history keeps only what is left here.
     fn shorten(&mut self) {
-        fn keep<T>(list: &mut Vec<T>, count: usize) {
-            list.truncate(count);
-            list.shrink_to_fit();
-        }
         keep(&mut self.awaited, LISTED_MAX);
         keep(&mut self.barriers, LISTED_MAX);
         self.relayed_ranks = relays::by_state(&self.relayed_ranks)
@@ -224,6 +266,7 @@ impl Diagnosis {
         keep(&mut self.gatherings, LISTED_MAX);
         self.gatherings.iter_mut().for_each(|it| keep(&mut it.missing.0, RANGES_MAX));
         self.awaited.iter_mut().for_each(|awaited| awaited.example = Default::default());
+        self.waiting.iter_mut().for_each(|waiting| waiting.whole_key = Default::default());
         self.missing.iter_mut().for_each(|missing| keep(&mut missing.ranks.0, RANGES_MAX));
     }
 }

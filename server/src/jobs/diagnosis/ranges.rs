@@ -38,6 +38,41 @@ impl Ranges {
         Self(ranges)
     }
 
+    pub fn of_unsorted(mut numbers: Vec<u32>) -> Self {
+        numbers.sort_unstable();
+        numbers.dedup();
+        Self::of(numbers.into_iter())
+    }
+
+    /// From ranges that are in order, and may touch or overlap.
+    pub fn joined(mut ranges: Vec<[u32; 2]>) -> Self {
+        ranges.dedup_by(|[first, last], [_, end]| {
+            let is_joined = *first <= end.saturating_add(1);
+            *end = if is_joined { *last.max(end) } else { *end };
+            is_joined
+        });
+        Self(ranges)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let begins_in = |a: &Self, b: &Self| a.0.iter().any(|[first, _]| b.contains(*first));
+        begins_in(self, other) || begins_in(other, self)
+    }
+
+    /// In words, for ranges that were cut short from `total` numbers.
+    pub fn counting(&self, total: u64) -> String {
+        let shown = &self.0[..self.0.len().min(SHOWN_MAX)];
+        let each = shown.iter().map(|[first, last]| match first == last {
+            true => first.to_string(),
+            false => format!("{first}-{last}"),
+        });
+        let text = Vec::from_iter(each).join(", ");
+        match total.saturating_sub(count(shown)) {
+            0 => text,
+            more => format!("{text} and {more} more"),
+        }
+    }
+
     pub fn contains(&self, number: u32) -> bool {
         let candidate = self.0.partition_point(|[_, last]| *last < number);
         self.0.get(candidate).is_some_and(|[first, _]| *first <= number)
@@ -58,17 +93,7 @@ fn count(ranges: &[[u32; 2]]) -> u64 {
 
 impl fmt::Display for Ranges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shown, rest) = self.0.split_at(self.0.len().min(SHOWN_MAX));
-        for (index, [first, last]) in shown.iter().enumerate() {
-            write!(f, "{}{first}", if index == 0 { "" } else { ", " })?;
-            if first != last {
-                write!(f, "-{last}")?;
-            }
-        }
-        if !rest.is_empty() {
-            write!(f, " and {} more", count(rest))?;
-        }
-        Ok(())
+        f.write_str(&self.counting(self.count()))
     }
 }
 

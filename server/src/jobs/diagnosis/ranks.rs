@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::family::Family;
+use super::groups::{Group, may_name_a_member};
 use super::ranges::Ranges;
 use crate::store::{Key, Store};
 
@@ -10,6 +11,10 @@ use crate::store::{Key, Store};
 pub struct Missing {
     /// The family of keys that this was read from.
     pub keys: String,
+    /// The subgroup whose keys they are. `ranks` are then its members' numbers.
+    pub group: Option<String>,
+    #[serde(skip)]
+    pub of: Option<Group>,
     pub written: usize,
     pub ranks: Ranges,
     pub count: u64,
@@ -29,7 +34,12 @@ pub fn missing(job: &Job<'_>, leads: &[&Key], wanted: &[&Key]) -> Vec<Missing> {
     // For each lead, each family that it could be in, and the members that have been written.
     let mut candidates: Vec<Vec<_>> = leads
         .iter()
-        .map(|key| Family::candidates(key).map(|it| (it, Vec::new())).collect())
+        .filter(|key| may_name_a_member(key))
+        .map(|key| {
+            // In a group's keys, only the last number is a member's.
+            let count = if Group::of(key).is_some() { 1 } else { usize::MAX };
+            Family::candidates(key).take(count).map(|it| (it, Vec::new())).collect()
+        })
         .collect();
     if candidates.iter().any(|families| !families.is_empty()) {
         job.store.visit(|view| {
@@ -55,12 +65,16 @@ fn finding(job: &Job<'_>, family: Family<'_>, mut written: Vec<u32>, wanted: &[&
     written.dedup();
     let awaited = wanted.iter().filter_map(|key| family.member(key));
     let seen = awaited.chain(written.last().copied()).max().map_or(0, |highest| highest + 1);
-    let world = job.ranks.unwrap_or(0).max(seen);
+    let of = family.group();
+    let group = if let Some(Group::Sub(name)) = &of { Some(name.clone()) } else { None };
+    let world = job.ranks.filter(|_| group.is_none()).unwrap_or(0).max(seen);
     // With every rank connected, the job is past its first meeting and this may be a subgroup.
     let sure_up_to = if job.connections < u64::from(world) { world } else { seen };
     let ranks = Ranges::gaps(&written, 0, sure_up_to);
     Missing {
         keys: family.show(),
+        group,
+        of,
         written: written.len(),
         count: ranks.count(),
         ranks,

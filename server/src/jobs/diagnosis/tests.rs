@@ -76,6 +76,11 @@ fn the_rank_that_never_started_is_named_as_an_inference() {
         scene.lines(Basis::Inferred),
         ["Rank 2 is missing: 3 others wrote /default_pg/0//cpu//0/<n>."]
     );
+    assert_eq!(
+        scene.after(75).headline,
+        "Rank 2 has not joined the default process group; 3 clients have waited 1m 15s for \
+         /default_pg/0//cpu//0/2."
+    );
     assert_eq!((scene.after(59).stuck, scene.after(60).stuck), (false, true));
     assert!(!serde_json::to_string(&scene.after(1)).unwrap().contains("secret"));
 }
@@ -99,6 +104,36 @@ fn with_everyone_connected_the_keys_may_be_a_subgroups() {
         (missing.ranks.to_string(), missing.perhaps.to_string()),
         ("1".into(), "2-3".into())
     );
+}
+
+#[test]
+fn a_subgroups_members_are_not_called_ranks() {
+    let mut scene = Scene::new(Some(4));
+    scene.rank("/default_pg/7//cpu//0/0", "/default_pg/7//cpu//0/1");
+    let diagnosis = scene.after(75);
+    assert_eq!(
+        diagnosis.headline,
+        "Member 1 of process group 7 has not joined it; 1 client has waited 1m 15s."
+    );
+    assert!(diagnosis.lines.iter().all(|line| !line.text.contains("Rank")));
+}
+
+#[test]
+fn numbers_that_are_not_ranks_blame_nobody() {
+    for family in ["/default_pg/0//cuda//", "/muster/inits/4/begun/"] {
+        let mut scene = Scene::new(Some(4));
+        scene.rank(format!("{family}0"), format!("{family}1"));
+        assert!(scene.after(1).missing.is_empty());
+    }
+}
+
+#[test]
+fn a_programs_own_keys_put_no_rank_in_the_headline() {
+    let mut scene = Scene::new(Some(2));
+    scene.rank("/shard/0", "/shard/1");
+    assert_eq!(scene.after(75).headline, "1 client has waited 1m 15s for /shard/1.");
+    scene.job.mark_ended();
+    assert!(scene.after(75).headline.starts_with("As the job ended: 1 client has waited"));
 }
 
 #[test]

@@ -19,16 +19,24 @@ const KEYS_MAX: usize = 1 << 16;
 const COUNTER_BARRIERS: [(&[u8], &[u8]); 2] =
     [(b"/last_member", b"/num_members"), (b":last_worker", b"")];
 
-/// How long the job's oldest parked wait, or unfinished gathering, has lasted.
+/// How long the job's oldest parked wait, poll, or unfinished gathering or round has lasted.
 pub fn longest_wait(job: &Job, now: Instant) -> Option<Duration> {
     let gatherings = job.gatherings(now).into_iter().map(|it| it.longest_seconds);
-    gatherings.chain(job.store().oldest_wait().map(|oldest| now - oldest)).max()
+    let parked = job.store().oldest_wait();
+    let reported = job.stalls().oldest(now);
+    gatherings.chain(parked.into_iter().chain(reported).map(|oldest| now - oldest)).max()
+}
+
+/// The counter of the barrier that `key` would open.
+pub fn counter_of(key: &[u8]) -> Option<Vec<u8>> {
+    let mut kinds = COUNTER_BARRIERS.iter();
+    kinds.find_map(|(ending, instead)| Some([key.strip_suffix(*ending)?, instead].concat()))
 }
 
 #[derive(Default)]
 pub struct Survey {
     pub awaited: Vec<(Key, Parked)>,
-    barriers: Vec<(Key, BarrierView)>,
+    pub barriers: Vec<(Key, BarrierView)>,
 }
 
 /// One awaited key, or several of one family.
@@ -119,9 +127,7 @@ impl Survey {
         let native =
             native.map(|(key, it)| describe(key, it.arrived, Some(it.world_size), it.parked));
         let built = self.awaited.iter().filter_map(|(key, parked)| {
-            let counter = COUNTER_BARRIERS.iter().find_map(|(ending, instead)| {
-                Some([key.strip_suffix(*ending)?, instead].concat())
-            })?;
+            let counter = counter_of(key)?;
             Some(describe(&counter, Some(store.counter(&counter)?), None, *parked))
         });
         let mut barriers: Vec<_> = native.chain(built).collect();

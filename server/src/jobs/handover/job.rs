@@ -23,6 +23,7 @@ impl Job {
             failed: _,
             occupancy,
             incidents,
+            stalls: _,
             launchers,
             secret: _,
             launch_secret: _,

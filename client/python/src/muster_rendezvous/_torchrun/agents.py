@@ -58,7 +58,20 @@ class Agents:
         except BaseException:
             self.hold.release(1)
             raise
-        self.store = PrefixStore(self._group(parameters), self._root)
+        self._torchrun = self._group(parameters)
+        self.store = PrefixStore(self._torchrun, self._root)
+        self._is_waiting = False
+
+    def note_waiting(self, nodes: int, node: int | None) -> None:
+        """Tells `muster why` that this agent needs a round of so many nodes."""
+        if not self._is_waiting:
+            self._is_waiting = True
+            self.hold.tell(awaits={"torchrun": self._torchrun, "nodes": nodes, "node": node})
+
+    def note_not_waiting(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            self.hold.tell(awaits=None)
 
     def next_round_name(self) -> str:
         number = self._root.add("muster/rounds", 1) - 1

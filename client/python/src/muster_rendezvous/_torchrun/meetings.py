@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 import socket
 import time
+from collections.abc import Callable
+from typing import Any
 
 from torch.distributed import DistStoreError, PrefixStore, Store
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
+    RendezvousInfo,
     RendezvousParameters,
     RendezvousTimeoutError,
 )
@@ -32,6 +35,8 @@ class StaticMeeting:
 
     def next_round(self) -> Round:
         store = self._agents.store
+        if self._size > 1:
+            self._agents.note_waiting(self._size, self._rank)
         group = Group(store, "muster/static", self._size)
         number = group.begin(not self._has_met) if self._rank == 0 else group.enter(self._rank)
         self._has_met = True
@@ -48,10 +53,23 @@ class StaticMeeting:
         return True
 
 
+class _WatchedBackend(C10dRendezvousBackend):
+    """Calls `on_poll` each time that torch reads the round's state, as it does while it waits."""
+
+    on_poll: Callable[[], None] | None = None
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        if on_poll := self.on_poll:
+            on_poll()
+        return super().get_state()
+
+
 class ElasticMeeting:
     def __init__(self, agents: Agents, parameters: RendezvousParameters, order: int | None) -> None:
         self._agents, self._local_addr = agents, parameters.local_addr
         self._host = socket.gethostname()
+        # With room to spare, no one number must come.
+        self._node = order if parameters.min_nodes == parameters.max_nodes else None
         parameters = copy.copy(parameters)
         # Agents may come by one name in different ways, and torch puts the id in its keys.
         parameters.run_id = agents.hold.name
@@ -63,8 +81,8 @@ class ElasticMeeting:
         while True:
             number = int(agents.store.compare_set("muster/launch", "", "0"))
             store = PrefixStore(f"launch-{number}", agents.store)
-            backend = C10dRendezvousBackend(store, parameters.run_id)
-            self._elastic = create_handler(store, backend, parameters)
+            self._backend = _WatchedBackend(store, parameters.run_id)
+            self._elastic = create_handler(store, self._backend, parameters)
             if not self._elastic.is_closed():
                 break
             agents.store.compare_set("muster/launch", str(number), str(number + 1))
@@ -94,9 +112,7 @@ class ElasticMeeting:
         deadline = time.monotonic() + self._elastic.settings.timeout.join.total_seconds()
         while time.monotonic() < deadline:
             try:
-                # Without this, torch starts a store for the workers on the first node.
-                with environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
-                    info = self._elastic.next_rendezvous()
+                info = self._join()
                 self._agents.store.set(f"muster/member/{self._host}", "")
                 seat = Seat(info.store, info.rank, info.world_size)
                 made = Round(self._agents, seat, self._local_addr)
@@ -107,6 +123,26 @@ class ElasticMeeting:
                 pass
             tell("an agent was lost while the round was made; starting over")
         raise RendezvousTimeoutError("agents kept being lost until join_timeout passed")
+
+    def _join(self) -> RendezvousInfo:
+        self._backend.on_poll = self._report_waiting
+        try:
+            # Without this, torch starts a store for the workers on the first node.
+            with environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
+                return self._elastic.next_rendezvous()
+        finally:
+            self._backend.on_poll = None
+            self._agents.note_not_waiting()
+
+    def _report_waiting(self) -> None:
+        """A spare node lacks nobody, and nor does a round that only waits out its last call."""
+        state, nodes = self._elastic._state_holder.state, self._elastic.settings.min_nodes
+        is_short = not state.complete and len(state.participants) < nodes
+        if is_short and self._elastic._this_node in state.participants:
+            node = self._node if self._node is not None and self._node < nodes else None
+            self._agents.note_waiting(nodes, node)
+        else:
+            self._agents.note_not_waiting()
 
     def nodes_waiting(self) -> int:
         waiting = self._elastic.num_nodes_waiting()

@@ -2,6 +2,7 @@
 
 mod launches;
 mod shuffle;
+mod stalls;
 mod stories;
 mod tickets;
 
