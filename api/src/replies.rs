@@ -51,6 +51,8 @@ impl ErrorReply {
 pub struct Diagnosis {
     pub job: Job,
     pub stuck: bool,
+    /// An earlier release's diagnosis has none.
+    pub headline: Option<String>,
     pub lines: Vec<Line>,
     #[serde(default)]
     pub exits: Vec<Exit>,

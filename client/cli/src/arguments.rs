@@ -46,6 +46,7 @@ Examples:
 const WHY_EXAMPLES: &str = "\
 Examples:
   muster why train-7
+  muster why 4815162                     the launch of that Slurm job
   muster why 29500                       the standing job on that port
   muster why train-7 --json | jq .stuck";
 

@@ -7,6 +7,7 @@ mod bootstrap_id;
 mod drain;
 mod failure;
 mod for_load;
+mod lookup;
 mod relay;
 mod reports;
 mod run;
@@ -14,6 +15,7 @@ mod terminal;
 mod upgrade;
 mod variables;
 mod way_back;
+mod why;
 
 use std::process::ExitCode;
 
@@ -40,7 +42,7 @@ pub fn main() -> ExitCode {
             api().and_then(|api| reports::job(&api, &action, format)).and_then(print)
         }
         Command::Why { name, format } => {
-            api().and_then(|api| reports::why(&api, &name, format)).and_then(print)
+            api().and_then(|api| why::why(&api, &name, format)).and_then(print)
         }
         Command::BootstrapId(args) => {
             api().and_then(|api| bootstrap_id::mint(&api, &args)).and_then(print)

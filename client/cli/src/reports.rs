@@ -1,10 +1,10 @@
-//! `muster job` and `muster why`: ask the server, and lay out its answer.
+//! `muster job`: ask the server, and lay out its answer.
 
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
 
-use crate::api::{Answer, Api, Diagnosis, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target};
+use crate::api::{Answer, Api, Job, JobRequest, PATIENCE_OF_A_LAUNCH, Target};
 use crate::arguments::{Format, JobAction};
 use crate::failure::{Failure, Kind};
 use crate::terminal::{self, escape, table};
@@ -34,42 +34,6 @@ pub fn job(api: &Api, action: &JobAction, format: Format) -> Result<String, Fail
     }
 }
 
-pub fn why(api: &Api, name: &str, format: Format) -> Result<String, Failure> {
-    let mut answer = api.ask(|| api.why(Target::Named(name)))?;
-    let round = diagnose_newest_round(api, &answer.value.job).unwrap_or_else(|failure| {
-        terminal::warn(format_args!("cannot look for the job's torchrun rounds: {failure}"));
-        None
-    });
-    let mut report = String::new();
-    if let Some(round) = round {
-        report = format!("\nIts workers' newest round:\n{}", findings(&round.value));
-        if let Some(fields) = answer.json.as_object_mut() {
-            fields.insert("round".into(), round.json);
-        }
-    }
-    Ok(render(&answer, format, |diagnosis| findings(diagnosis) + &report))
-}
-
-/// Under torchrun, a job has only the agents. Workers meet in a job for each round.
-fn diagnose_newest_round(api: &Api, job: &Job) -> Result<Option<Answer<Diagnosis>>, Failure> {
-    let jobs = api.ask(|| api.list(job.ended_at.is_some()))?.value.jobs;
-    let rounds = jobs.iter().filter_map(|other| Some((round_number(job, other)?, other)));
-    let Some((_, round)) = rounds.max_by_key(|(number, _)| *number) else { return Ok(None) };
-    match api.ask(|| api.why(Target::Attempt(round))) {
-        Err(failure) if failure.kind == Kind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
-/// Reads `<name>.<start of the job's id>.round-<number>`.
-fn round_number(job: &Job, other: &Job) -> Option<u64> {
-    let (rest, number) = other.name.rsplit_once(".round-")?;
-    let (name, id) = rest.rsplit_once('.')?;
-    // The name is cut short where the whole would be too long.
-    let ours = job.name.starts_with(name) && !id.is_empty() && job.id.starts_with(id);
-    number.parse().ok().filter(|_| ours && other.tenant == job.tenant)
-}
-
 pub fn print(report: String) -> Result<ExitCode, Failure> {
     match terminal::print(&report) {
         Ok(()) => Ok(ExitCode::SUCCESS),
@@ -79,18 +43,6 @@ pub fn print(report: String) -> Result<ExitCode, Failure> {
 
 pub fn render<T>(answer: &Answer<T>, format: Format, for_people: impl Fn(&T) -> String) -> String {
     if format.json { terminal::json(&answer.json) } else { for_people(&answer.value) }
-}
-
-fn findings(diagnosis: &Diagnosis) -> String {
-    let job = &diagnosis.job;
-    let verdict = match (&job.ended_at, diagnosis.stuck) {
-        (Some(time), _) => format!("{} at {time}", state(job)),
-        (None, true) => "is stuck".into(),
-        (None, false) => format!("is {}", job.state),
-    };
-    let heading = format!("{} {verdict}, on {}", job.name, job.address());
-    let lines = diagnosis.lines.iter().map(|line| [format!("  {}", line.basis), line.text.clone()]);
-    format!("{}\n{}", escape(&heading), table(lines))
 }
 
 pub fn listing(jobs: &[Job]) -> String {
@@ -155,7 +107,7 @@ fn details(job: &Job) -> String {
     table(fields.map(|(label, value)| [label.into(), value]))
 }
 
-fn state(job: &Job) -> String {
+pub fn state(job: &Job) -> String {
     match &job.end_reason {
         Some(reason) => format!("{} ({reason})", job.state),
         None => job.state.clone(),

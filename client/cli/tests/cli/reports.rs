@@ -34,7 +34,26 @@ fn a_job_is_created_shown_listed_and_ended() {
     assert_eq!(muster(&server, "job end a").succeeds(), "ended a\n");
     assert_eq!(row("job list"), None);
     assert!(row("job list --ended").unwrap().contains("ended (requested)"));
-    assert!(muster(&server, "why a").succeeds().starts_with("a ended (requested) at "));
+    let why = muster(&server, "why a").succeeds();
+    assert!(why.starts_with("No client has ever joined.\n\na ended (requested) at "), "{why}");
+}
+
+#[test]
+fn why_finds_a_job_by_its_schedulers_id_and_suggests_near_names() {
+    let server = serve();
+    for name in ["train@alps.4815.0.0", "slurm-77_3.0.0@alps.80.0.0", "tune@slurm-16.mpi-1f"] {
+        muster(&server, "job create").arg(name).succeeds();
+    }
+    muster(&server, "job end tune").succeeds();
+    for (id, name) in
+        [("4815", "train"), ("4815.0", "train"), ("77_3", "slurm-77_3.0.0"), ("16", "tune")]
+    {
+        assert_eq!(muster(&server, &format!("why {id} --json")).json()["job"]["name"], name);
+    }
+    for id in ["481", "4815.1", "0"] {
+        muster(&server, "why").arg(id).fails(3, &format!("no job named \"{id}\"\n"));
+    }
+    muster(&server, "why trian").fails(3, "did you mean train?");
 }
 
 #[test]

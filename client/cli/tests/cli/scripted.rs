@@ -121,6 +121,7 @@ fn what_the_server_says_stays_text() {
     let mut reply = job.clone();
     (reply["jobs"], reply["job"]) = (json!([job]), job);
     (reply["stuck"], reply["lines"]) = (true.into(), lines);
+    reply["headline"] = hostile.into();
 
     let (address, _) = script(vec![(200, reply.clone())]);
     let is_text = |output: &str| output.chars().all(|it| matches!(it, ' '..='~' | '\n' | 'é'));
@@ -132,7 +133,7 @@ fn what_the_server_says_stays_text() {
         assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), reply);
     }
     let why = muster_at(address, "why a").succeeds();
-    assert!(why.starts_with(&format!("{escaped} is stuck, on ")), "{why}");
+    assert!(why.starts_with(&format!("{escaped}\n\n{escaped} is stuck, on ")), "{why}");
     assert!(why.ends_with(&format!("\n  known     {escaped}\n  inferred  b\n")), "{why}");
     muster_at(script(vec![error(404, hostile)]).0, "why a").fails(3, escaped);
 }

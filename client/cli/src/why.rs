@@ -1,0 +1,86 @@
+//! `muster why`: find the job and its newest round, and lay out their diagnoses.
+
+use crate::api::{Answer, Api, Diagnosis, Job, Target};
+use crate::arguments::Format;
+use crate::failure::{Failure, Kind};
+use crate::lookup;
+use crate::reports::{render, state};
+use crate::terminal::{self, escape, table};
+
+pub fn why(api: &Api, name: &str, format: Format) -> Result<String, Failure> {
+    let mut answer = match api.ask(|| api.why(Target::Named(name))) {
+        Err(failure) if failure.kind == Kind::NotFound => look_further(api, name, failure),
+        outcome => outcome,
+    }?;
+    let round = diagnose_newest_round(api, &answer.value.job).unwrap_or_else(|failure| {
+        terminal::warn(format_args!("cannot look for the job's torchrun rounds: {failure}"));
+        None
+    });
+    let (mut headline, mut report) = (answer.value.headline.clone(), findings(&answer.value));
+    if let Some(round) = round {
+        report += &format!("\nIts workers' newest round:\n{}", findings(&round.value));
+        // The agents matter only if they wait, or if the round is behind them.
+        let is_past = answer.value.job.is_live() && !round.value.job.is_live();
+        let lacks_nodes = answer.json["rounds"].get(0).is_some();
+        if round.value.stuck || !(answer.value.stuck || lacks_nodes || is_past) {
+            headline = round.value.headline.or(headline);
+        }
+        if let Some(fields) = answer.json.as_object_mut() {
+            fields.insert("round".into(), round.json);
+        }
+    }
+    let headline = headline.map(|text| format!("{}\n\n", escape(&text))).unwrap_or_default();
+    Ok(render(&answer, format, |_| format!("{headline}{report}")))
+}
+
+/// Takes `name` for a scheduler's id, or else adds near names to the server's `refusal`.
+fn look_further(api: &Api, name: &str, mut refusal: Failure) -> Result<Answer<Diagnosis>, Failure> {
+    let Ok(list) = api.list(true) else { return Err(refusal) };
+    if let Some((job, others)) = lookup::by_schedulers_id(name, &list.value.jobs).split_first() {
+        if !others.is_empty() {
+            terminal::tell(format_args!(
+                "{} jobs have the id {name}, and this is {}; `muster job list --ended` has the rest",
+                others.len() + 1,
+                job.full_name()
+            ));
+        }
+        return api.ask(|| api.why(Target::Attempt(job)));
+    }
+    let near = lookup::near_names(name, &list.value.jobs);
+    if !near.is_empty() {
+        refusal.message += &format!("; did you mean {}?", near.join(" or "));
+    }
+    Err(refusal)
+}
+
+/// Under torchrun, a job has only the agents. Workers meet in a job for each round.
+fn diagnose_newest_round(api: &Api, job: &Job) -> Result<Option<Answer<Diagnosis>>, Failure> {
+    let jobs = api.ask(|| api.list(job.ended_at.is_some()))?.value.jobs;
+    let rounds = jobs.iter().filter_map(|other| Some((round_number(job, other)?, other)));
+    let Some((_, round)) = rounds.max_by_key(|(number, _)| *number) else { return Ok(None) };
+    match api.ask(|| api.why(Target::Attempt(round))) {
+        Err(failure) if failure.kind == Kind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Reads `<name>.<start of the job's id>.round-<number>`.
+fn round_number(job: &Job, other: &Job) -> Option<u64> {
+    let (rest, number) = other.name.rsplit_once(".round-")?;
+    let (name, id) = rest.rsplit_once('.')?;
+    // The name is cut short where the whole would be too long.
+    let ours = job.name.starts_with(name) && !id.is_empty() && job.id.starts_with(id);
+    number.parse().ok().filter(|_| ours && other.tenant == job.tenant)
+}
+
+fn findings(diagnosis: &Diagnosis) -> String {
+    let job = &diagnosis.job;
+    let verdict = match (&job.ended_at, diagnosis.stuck) {
+        (Some(time), _) => format!("{} at {time}", state(job)),
+        (None, true) => "is stuck".into(),
+        (None, false) => format!("is {}", job.state),
+    };
+    let heading = format!("{} {verdict}, on {}", job.name, job.address());
+    let lines = diagnosis.lines.iter().map(|line| [format!("  {}", line.basis), line.text.clone()]);
+    format!("{}\n{}", escape(&heading), table(lines))
+}
