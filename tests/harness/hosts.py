@@ -369,6 +369,9 @@ class Server:
 
     def requests_served(self, operation):
         series = f'muster_request_duration_seconds_count{{operation="{operation}"}}'
+        return self.metric(series)
+
+    def metric(self, series):
         return samples(self._fetch("GET", "/metrics"))[series]
 
     def logged(self, message):
