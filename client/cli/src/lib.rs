@@ -7,6 +7,7 @@ mod bootstrap_id;
 mod drain;
 mod failure;
 mod for_load;
+mod lookup;
 mod owner;
 mod records;
 mod relay;
@@ -17,6 +18,7 @@ mod terminal;
 mod upgrade;
 mod variables;
 mod way_back;
+mod why;
 
 use std::process::ExitCode;
 
@@ -43,7 +45,7 @@ pub fn main() -> ExitCode {
             api().and_then(|api| reports::job(&api, &action, format)).and_then(print)
         }
         Command::Why { name, format } => {
-            api().and_then(|api| reports::why(&api, &name, format)).and_then(print)
+            api().and_then(|api| why::why(&api, &name, format)).and_then(print)
         }
         Command::Hosts { filter, format } => {
             api().and_then(|api| records::hosts(&api, &filter, format)).and_then(print)

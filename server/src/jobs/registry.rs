@@ -270,6 +270,7 @@ impl<R: Runtime> Registry<R> {
             self.observe(job);
             self.end_overdue_sessions(job);
             job.lower_allowances();
+            self.announce_if_stuck(job);
         }
         let forgotten = self.table.lock().history.trim(self.runtime.wall_clock());
         drop(forgotten);

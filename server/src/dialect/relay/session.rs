@@ -54,6 +54,7 @@ impl NodeSession {
         self.connection = if let Link::At(connection) = link { Some(connection) } else { None };
         job.state::<Nodes>().sessions.entry(self.link_id).and_modify(|kept| kept.link = link);
         job.launchers().set_broken(self.link_id, self.connection.is_none());
+        job.stalls().remove(self.link_id);
         self.has_notices = true;
         self.waits.wake_all();
     }
@@ -106,6 +107,7 @@ impl NodeSession {
         self.waits.tickets.pass_all(cx);
         (0..std::mem::take(&mut self.joined)).for_each(|_| cx.job.client_left(cx.now));
         self.transcript.record(SessionChange::Closed, cx);
+        cx.job.stalls().remove(self.link_id);
         cx.job.launchers().unlink(self.link_id, cx.now);
         cx.job.state::<Nodes>().unlink(self.link_id, self.transcript.id(), cx.now);
         Progress::Done(())
@@ -136,7 +138,7 @@ impl NodeSession {
             Record::Report(text) => {
                 let report = from_json(text)?;
                 let is_claim = matches!(report, Report::Claim { .. });
-                if launch::serve(report, self.link_id, &mut self.transcript, cx)? {
+                if launch::serve(report, self, cx)? {
                     self.transcript.record(SessionChange::Applied(bytes), cx);
                     if is_claim {
                         cx.job.attendance.note_launcher(&self.node.lock().host, cx.now);
