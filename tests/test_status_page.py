@@ -1,9 +1,9 @@
 """The status page, in real Chromium on a host of its own."""
 
-import json
 import re
 
 from harness.browser import Browser
+from harness.hosted_pool import HostedPool
 from harness.hosts import Server
 from harness.launches import counts, plain_ranks
 from harness.pytorch_wire import Op, request
@@ -48,8 +48,9 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     healthy = plain_ranks(hosts, range(2), 2, job="a-healthy", MUSTER_TOKEN="vision")
     others = plain_ranks(hosts, range(2), 2, job="of-speech", MUSTER_TOKEN="speech")
     assert counts(healthy) == counts(others) == [1, 2]
-    crash = ["muster", "run", "--job=crashed", "--ranks=1", "--", "sh", "-c", "exit 3"]
-    assert hosts["node1"].start(*crash, RANK=0, MUSTER_TOKEN="vision").wait() == 3
+    crash = ["muster", "run", "--job=crashed", "--ranks=2", "--", "sh", "-c", "exit $((3 * RANK))"]
+    crashed = [hosts[f"node{r}"].start(*crash, RANK=r, MUSTER_TOKEN="vision") for r in range(2)]
+    assert [launcher.wait() for launcher in crashed] == [0, 3]
     server.call("PUT", "/jobs/made-ahead?tenant=vision", user=HOSTILE, scheduler_id=HOSTILE)
     stuck = stuck_job(hosts, server)
 
@@ -86,7 +87,7 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     assert not browser.do(("click", "#home"), until("#live"))["overflows"]
     browser.screenshot("overview-on-a-phone")
     shown = browser.do(("click", "#ended >> text=crashed"), until("#rank-grid"))
-    assert "0: failed, status 3" in shown["parts"]["hosts"]
+    assert "1: failed, status 3" in shown["parts"]["hosts"]
 
     for view in ["job=of-speech", "job=of-speech&tenant=speech", "tenant=speech"]:
         browser.do(("goto", PAGE), ("reload",), ("goto", f"{PAGE}#{view}"))
@@ -112,7 +113,7 @@ def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
     job = server.call("PUT", "/jobs/large", ranks=131_072)
     for node in range(31):
         # A relay's hello, a JOIN for each of its ranks, and the end of its batch.
-        host, ranks = b"gpu-%02d" % node, range(node * 4096, (node + 1) * 4096)
+        host, ranks = b"<b>gpu-%02d" % node, range(node * 4096, (node + 1) * 4096)
         hello = b"MUSTRLAY\2\0\0\0\0\0" + len(host).to_bytes(2, "little") + host
         joins = b"".join(b"\x84" + rank.to_bytes(4, "little") for rank in ranks)
         hosts["node0"].connect("store", job["port"]).sendall(hello + joins + b"\x86")
@@ -123,5 +124,22 @@ def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
     shown = browser.do(("fill", "#find", "larg"), until("#live >> text=large"))
     shown = browser.do(until("#live tbody tr:only-child"), ("click", "text=large"), until("#curve"))
     cells = shown["parts"]["rank-grid"].split()
-    assert cells == ["·"] * 992 + ["?"] * 32 and shown["elements"] < 2000, json.dumps(cells)
+    assert cells == ["·"] * 992 + ["?"] * 32 and shown["elements"] < 2000
+    assert "<b>gpu-30" in shown["parts"]["hosts"]
     browser.screenshot("large-job")
+
+
+def test_any_server_of_a_pool_shows_a_job_and_its_rounds(tmp_path):
+    with HostedPool(tmp_path) as pool:
+        pool.start()
+        assert counts(plain_ranks(pool, range(2), 2)) == [1, 2]
+        [job] = [job for it in pool.servers for job in it.own_jobs().values()]
+        round_name = f"train.{job['id'][:8]}.round-0"
+        pool.nodes[0].run("muster", "job", "create", round_name)
+        for server in pool.servers:
+            status, overview = server.ask("GET", "/page/view")
+            assert status == 200 and all(it.name in overview for it in pool.servers)
+            assert ">train</a>" in overview
+            status, view = server.ask("GET", "/page/view?job=train")
+            assert status == 200 and "2 of 2 ranks connected" in view
+            assert f">{round_name}</a>" in view

@@ -1,18 +1,19 @@
 //! One job: its diagnosis, its ranks and hosts, and its start.
 
 use maud::{Markup, html};
-use muster_api::{AboutJob, Job, Line, Roster, Timeline};
+use muster_api::{AboutJob, Job, JobList, Line, Roster, Timeline};
 use serde::Deserialize;
 
 use super::View;
 use super::charts::{grid, join_curve};
 use super::client::Client;
-use super::words::{ago, bytes, job_state, seconds, state, table};
+use super::words::{ago, bytes, job_link, job_state, seconds, state, table};
 use crate::admin::reply::Reply;
 use crate::jobs::Ranges;
 
 /// Rows of the table of hosts, the worst first. A search finds the rest.
 const HOSTS_MAX: &str = "32";
+const ROUNDS_MAX: &str = "8";
 
 #[derive(Deserialize)]
 struct Why {
@@ -29,12 +30,22 @@ pub async fn show(client: &Client, name: &str, view: &View) -> Result<Markup, Re
     let hosts = [this[0], this[1], ("host", view.find.as_deref()), ("limit", Some(HOSTS_MAX))];
     let roster: Roster = client.get(&["jobs", &name, "roster"], &hosts).await?;
     let timeline: Timeline = client.get(&["jobs", &name, "timeline"], &this).await?;
+    let part = format!(".{}.round-", job.id.get(..8).unwrap_or_default());
+    let newest = [("ended", Some("true")), ("sort", Some("created")), ("limit", Some(ROUNDS_MAX))];
+    let query = [&newest[..], &[this[0], ("name", Some(&part))]].concat();
+    let rounds: JobList = client.get(&["jobs"], &query).await?;
     Ok(html! {
         h1 { span.name { (name) } " " (state(job_state(&job))) }
         (facts(&job))
         @if let Some(headline) = &why.headline { p #headline.alarm[job.stuck] { (headline) } }
         ul #diagnosis {
             @for line in &why.lines { li { small { (line.basis) } " " (line.text) } }
+        }
+        @if !rounds.jobs.is_empty() {
+            h2 { "Its workers' rounds" }
+            ul #rounds { @for it in &rounds.jobs {
+                li { (job_link(&it.full_name(), &it.tenant, &it.id)) " " (state(job_state(it))) }
+            } }
         }
         div.columns {
             section {

@@ -14,6 +14,7 @@ pub fn look(state: &str) -> (&'static str, &'static str) {
         "lost" | "unreachable" | "stuck" => ("!", "bad"),
         "unreported" => ("?", "missing"),
         "not_connected" | "draining" => ("○", "missing"),
+        "launched" => ("+", "over"),
         "disconnected" | "ended" => ("–", "over"),
         "succeeded" => ("✓", "over"),
         _ => ("·", "good"),
