@@ -70,9 +70,8 @@ def test_the_node_that_made_three_jobs_start_late_is_named_afterwards(hosts):
     assert named[:5] == ["node2", "3", "3", "0", "0"]
     assert set(named[-1].split(",")) == set(jobs)
     assert desk.run("muster", "hosts", MUSTER_TOKEN="blue").startswith("No host was late")
-    assert "slow host        node2, " in muster(
-        desk, "job", "timeline", "first", MUSTER_TOKEN="red"
-    )
+    shown = desk.run("muster", "job", "timeline", "first", MUSTER_TOKEN="red")
+    assert "slow host        node2, " in shown
     for line in server.logged("job ended"):
         summary = [line[field] for field in ("outcome", "hosts", "ranks_joined", "slowest_host")]
         assert summary == ["succeeded", 2, 2, "node2"]
