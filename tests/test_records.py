@@ -6,7 +6,7 @@ import time
 
 from harness.hosted_pool import HostedPool
 from harness.hosts import Server
-from harness.launches import JOB, PlainRank, counts, plain_ranks
+from harness.launches import JOB, PlainRank, counts, plain_ranks, relayed_ranks
 from harness.processes import PROGRAMS, TESTS
 from harness.torchrun import eventually
 
@@ -16,18 +16,6 @@ pytest_plugins = ["harness.launches"]
 LATE_SECONDS = 11
 TRAIN = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
 TRAIN += "; d.destroy_process_group()"
-
-
-class RelayedRank(PlainRank):
-    """It dials its own node's relay, as the shim has PyTorch do, so the server learns its rank."""
-
-    SCRIPT = 'MASTER_ADDR=${MUSTER_RELAY%:*} MASTER_PORT=${MUSTER_RELAY#*:} "$@"; exit'
-    COMMAND = ("sh", "-c", SCRIPT, *PlainRank.COMMAND[3:])
-
-
-def relayed_ranks(hosts, size, nodes, **variables):
-    flags = ["--job", JOB, "--ranks", size]
-    return [RelayedRank(hosts[it], *flags, RANK=rank, **variables) for rank, it in enumerate(nodes)]
 
 
 def rows(table):

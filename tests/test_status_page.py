@@ -1,19 +1,20 @@
 """The status page, in real Chromium on a host of its own."""
 
 import re
+import sys
 
 from harness.browser import Browser
 from harness.hosted_pool import HostedPool
 from harness.hosts import Server
-from harness.launches import counts, plain_ranks
-from harness.pytorch_wire import Op, request
+from harness.launches import NODES, RelayedRank, counts, plain_ranks, relayed_ranks
+from harness.processes import PROGRAMS, TESTS
 from harness.torchrun import eventually
 
 pytest_plugins = ["harness.launches"]
 
 PAGE = "http://store:29501/"
 HOSTILE = "<img src=x onerror=alert(1)>'\"&amp;"
-VALUE = b"a-value-that-must-stay-secret"
+VALUE = "a-value-that-must-stay-secret"
 PHONE, DESK = {"width": 360, "height": 740}, {"width": 1100, "height": 700}
 
 
@@ -31,15 +32,16 @@ def rows(shown, table):
 
 
 def stuck_job(hosts, server):
-    """Rank 3 is launched and never connects. Returns the connection that waits for it."""
-    ranks = plain_ranks(hosts, range(4), 4, job="train-7", MUSTER_TOKEN="vision")
-    assert counts(ranks[:3]) == [1, 2, 3]
-    ranks[3].variables()
-    waiter = hosts["node0"].dial_store(*ranks[0].variables()["MUSTER_RELAY"].split(":"))
-    waiter.call(request(Op.SET, b"address/0", VALUE))
-    waiter.socket.sendall(request(Op.WAIT, [HOSTILE.encode()]).encode())
+    """Three ranks wait. Returns the fourth, which is launched and has yet to connect."""
+    flags, variables = ["--job=train-7", "--ranks=4"], {"MUSTER_TOKEN": "vision"}
+    waiting = ["muster", "run", *flags, "--", sys.executable, "-S", PROGRAMS / "waiting_rank.py"]
+    keys = {"AWAITED": HOSTILE, "VALUE": VALUE, "PYTHONPATH": TESTS}
+    for rank in range(3):
+        hosts[NODES[rank // 2]].start(*waiting, RANK=rank, **keys, **variables).line()
+    late = RelayedRank(hosts["node1"], *flags, RANK=3, **variables)
+    late.variables()
     eventually(lambda: server.leased()["train-7"]["stuck"], "the job to be stuck")
-    return ranks
+    return late
 
 
 def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
@@ -52,7 +54,7 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     crashed = [hosts[f"node{r}"].start(*crash, RANK=r, MUSTER_TOKEN="vision") for r in range(2)]
     assert [launcher.wait() for launcher in crashed] == [0, 3]
     server.call("PUT", "/jobs/made-ahead?tenant=vision", user=HOSTILE, scheduler_id=HOSTILE)
-    stuck = stuck_job(hosts, server)
+    late = stuck_job(hosts, server)
 
     shown = browser.do(("set_viewport_size", DESK), ("goto", PAGE), until("#token"))
     assert "train-7" not in shown["html"]
@@ -77,12 +79,12 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     assert shown["parts"]["host-grid"].split() == ["·", "○"]
     assert "3 of 4 ranks connected" in shown["text"]
     assert "<img src=x" in shown["parts"]["diagnosis"] and "<img" not in shown["html"]
-    assert VALUE.decode() not in shown["html"]
+    assert VALUE not in shown["html"]
     browser.screenshot("job")
     assert not browser.do(("set_viewport_size", PHONE))["overflows"]
     browser.screenshot("job-on-a-phone")
 
-    assert stuck[3].count() == 4
+    assert late.count() == 1
     browser.do(until("text=4 of 4 ranks connected"))
     assert not browser.do(("click", "#home"), until("#live"))["overflows"]
     browser.screenshot("overview-on-a-phone")
@@ -132,7 +134,7 @@ def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
 def test_any_server_of_a_pool_shows_a_job_and_its_rounds(tmp_path):
     with HostedPool(tmp_path) as pool:
         pool.start()
-        assert counts(plain_ranks(pool, range(2), 2)) == [1, 2]
+        assert counts(relayed_ranks(pool, 2, NODES)) == [1, 2]
         [job] = [job for it in pool.servers for job in it.own_jobs().values()]
         round_name = f"train.{job['id'][:8]}.round-0"
         pool.nodes[0].run("muster", "job", "create", round_name)

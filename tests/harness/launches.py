@@ -45,6 +45,18 @@ def plain_ranks(hosts, ranks, size, *flags, job=JOB, **variables):
     return [PlainRank(hosts[NODES[r * 2 // size]], *flags, RANK=r, **variables) for r in ranks]
 
 
+class RelayedRank(PlainRank):
+    """It dials its own node's relay, as the shim has PyTorch do, so the server learns its rank."""
+
+    SCRIPT = 'MASTER_ADDR=${MUSTER_RELAY%:*} MASTER_PORT=${MUSTER_RELAY#*:} "$@"; exit'
+    COMMAND = ("sh", "-c", SCRIPT, *PlainRank.COMMAND[3:])
+
+
+def relayed_ranks(hosts, size, nodes, job=JOB, **variables):
+    flags = ["--job", job, "--ranks", size]
+    return [RelayedRank(hosts[it], *flags, RANK=rank, **variables) for rank, it in enumerate(nodes)]
+
+
 def counts(ranks):
     return [rank.count() for rank in ranks]
 
