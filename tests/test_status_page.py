@@ -66,10 +66,11 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     assert rows(shown, "live") == [
         *(["train-7", "!stuck"], ["a-healthy", "·running"], ["made-ahead", "·running"])
     ]
-    assert rows(shown, "ended") == [["crashed", "×failed"]]
+    assert rows(shown, "ended") == [["crashed", "\N{MULTIPLICATION SIGN}failed"]]
     assert rows(shown, "hosts") == [["node1", "1"]]
     assert "speech" not in shown["html"]
-    assert "<img src=x" in shown["parts"]["live"] and "<img" not in shown["html"]
+    assert "<img src=x" in shown["parts"]["live"]
+    assert "<img" not in shown["html"]
     browser.screenshot("overview")
 
     shown = browser.do(("click", "text=train-7"), until("#rank-grid"))
@@ -78,7 +79,8 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     assert shown["parts"]["rank-grid"].split() == ["·", "·", "·", "○"]
     assert shown["parts"]["host-grid"].split() == ["·", "○"]
     assert "3 of 4 ranks connected" in shown["text"]
-    assert "<img src=x" in shown["parts"]["diagnosis"] and "<img" not in shown["html"]
+    assert "<img src=x" in shown["parts"]["diagnosis"]
+    assert "<img" not in shown["html"]
     assert VALUE not in shown["html"]
     browser.screenshot("job")
     assert not browser.do(("set_viewport_size", PHONE))["overflows"]
@@ -92,8 +94,8 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     assert "1: failed, status 3" in shown["parts"]["hosts"]
 
     for view in ["job=of-speech", "job=of-speech&tenant=speech", "tenant=speech"]:
-        browser.do(("goto", PAGE), ("reload",), ("goto", f"{PAGE}#{view}"))
-        shown = browser.do(until("#notice"))
+        shown = browser.do(("goto", f"{PAGE}#{view}"), ("reload",), until("#notice"))
+        assert shown["parts"]["notice"].startswith("Nothing to show")
         assert shown["parts"]["view"] == ""
     shown = browser.do(("goto", f"{PAGE}#"), ("click", "#forget"), until("#token"))
     assert "train-7" not in shown["html"]
@@ -104,7 +106,9 @@ def test_two_tenants_see_their_own_healthy_stuck_and_ended_jobs(hosts):
     shown = browser.do(("fill", "#find", "x"), until("text=the server does not answer"))
     assert "train-7" in shown["parts"]["live"]
     for method, url in shown["requests"]:
-        assert method == "GET" and url.startswith(PAGE) and "operator" not in url
+        assert method == "GET"
+        assert url.startswith(PAGE)
+        assert "operator" not in url
 
 
 def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
@@ -122,11 +126,13 @@ def test_a_thousand_jobs_and_a_large_one_make_small_pages(hosts):
     eventually(lambda: server.call("GET", "/jobs/large")["clients_seen"] == 31 * 4096, "ranks")
 
     shown = browser.do(("set_viewport_size", DESK), ("goto", PAGE), until("#live"))
-    assert len(rows(shown, "live")) == 100 and shown["elements"] < 2000
+    assert len(rows(shown, "live")) == 100
+    assert shown["elements"] < 2000
     shown = browser.do(("fill", "#find", "larg"), until("#live >> text=large"))
     shown = browser.do(until("#live tbody tr:only-child"), ("click", "text=large"), until("#curve"))
     cells = shown["parts"]["rank-grid"].split()
-    assert cells == ["·"] * 992 + ["?"] * 32 and shown["elements"] < 2000
+    assert cells == ["·"] * 992 + ["?"] * 32
+    assert shown["elements"] < 2000
     assert "<b>gpu-30" in shown["parts"]["hosts"]
     browser.screenshot("large-job")
 
@@ -140,8 +146,10 @@ def test_any_server_of_a_pool_shows_a_job_and_its_rounds(tmp_path):
         pool.nodes[0].run("muster", "job", "create", round_name)
         for server in pool.servers:
             status, overview = server.ask("GET", "/page/view")
-            assert status == 200 and all(it.name in overview for it in pool.servers)
+            assert status == 200
+            assert all(it.name in overview for it in pool.servers)
             assert ">train</a>" in overview
             status, view = server.ask("GET", "/page/view?job=train")
-            assert status == 200 and "2 of 2 ranks connected" in view
+            assert status == 200
+            assert "2 of 2 ranks connected" in view
             assert f">{round_name}</a>" in view

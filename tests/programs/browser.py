@@ -13,7 +13,8 @@ from playwright.sync_api import sync_playwright
 LOOK = """() => ({
     text: document.body.innerText,
     html: document.documentElement.outerHTML,
-    parts: Object.fromEntries([...document.querySelectorAll("[id]")].map(it => [it.id, it.innerText])),
+    parts: Object.fromEntries(
+        [...document.querySelectorAll("[id]")].map(it => [it.id, it.innerText])),
     elements: document.querySelectorAll("*").length,
     overflows: document.documentElement.scrollWidth > innerWidth,
 })"""

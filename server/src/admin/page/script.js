@@ -19,6 +19,10 @@ function say(text) {
   notice.hidden = !text;
 }
 
+function fail(cause) {
+  say(`${shown ? "Not up to date" : "Nothing to show"}: ${cause}.`);
+}
+
 function show(html) {
   // Replacing it would clear a selection that is about to be copied.
   if (html === shown || (shown && html && !getSelection().isCollapsed)) return;
@@ -49,12 +53,12 @@ async function refresh() {
     } else {
       const isOurs = response.headers.get("Content-Type") === "application/json";
       const cause = isOurs ? JSON.parse(body).error.message : `status ${response.status}`;
-      if (response.status === 401 || response.status === 403) return askForToken(`Refused: ${cause}.`);
-      say(`Not up to date: ${cause}.`);
+      if (response.status === 401) return askForToken(`Refused: ${cause}.`);
+      fail(cause);
     }
   } catch {
     if (own !== latest) return;
-    say("Not up to date: the server does not answer.");
+    fail("the server does not answer");
   }
   timer = setTimeout(refresh, REFRESH_MS);
 }
