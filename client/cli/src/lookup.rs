@@ -20,7 +20,9 @@ pub fn by_schedulers_id<'a>(id: &str, jobs: &'a [Job]) -> Vec<&'a Job> {
         let in_launch_id = launch_id
             .and_then(|it| it.strip_prefix("slurm-").or(it.split_once('.').map(|it| it.1)));
         let mut numbers = in_launch_id.into_iter().chain(job.name.strip_prefix("slurm-"));
-        launch_id == Some(id) || numbers.any(begins_with_id)
+        launch_id == Some(id)
+            || job.scheduler_id.as_deref().is_some_and(begins_with_id)
+            || numbers.any(begins_with_id)
     };
     let mut found = Vec::from_iter(launches(jobs).filter(has_id));
     found.sort_by_key(|job| std::cmp::Reverse((job.is_live(), job.created_at)));
@@ -42,5 +44,5 @@ pub fn near_names<'a>(name: &str, jobs: &'a [Job]) -> Vec<&'a str> {
 
 /// Without torchrun's rounds, which are shown with their agents' job.
 fn launches(jobs: &[Job]) -> impl Iterator<Item = &Job> {
-    jobs.iter().filter(|job| !job.name.contains(".round-"))
+    jobs.iter().filter(|job| muster_api::split_round(&job.name).is_none())
 }

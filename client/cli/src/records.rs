@@ -59,11 +59,11 @@ fn with_newest_round<T: DeserializeOwned>(
     Ok(render(&answer, format, |it| show(it) + &of_round))
 }
 
-fn newest_round(api: &Api, job: &Job) -> Result<Option<Job>, Failure> {
+pub fn newest_round(api: &Api, job: &Job) -> Result<Option<Job>, Failure> {
     let name = job.id.get(..8).map(|id| format!(".{id}.round-"));
     let filter = ListFilter { ended: true, name, ..ListFilter::default() };
     let mut rounds = api.ask(|| api.select(&filter.query()))?.value.jobs;
-    rounds.retain(|round| round.tenant == job.tenant);
+    rounds.retain(|round| round.tenant == job.tenant && split_round(&round.name).is_some());
     Ok(rounds.into_iter().max_by_key(|it| split_round(&it.name).map(|(.., number)| number)))
 }
 

@@ -4,6 +4,7 @@ use crate::api::{Answer, Api, Diagnosis, Job, Target};
 use crate::arguments::Format;
 use crate::failure::{Failure, Kind};
 use crate::lookup;
+use crate::records::newest_round;
 use crate::reports::{render, state};
 use crate::terminal::{self, escape, table};
 
@@ -55,22 +56,11 @@ fn look_further(api: &Api, name: &str, mut refusal: Failure) -> Result<Answer<Di
 
 /// Under torchrun, a job has only the agents. Workers meet in a job for each round.
 fn diagnose_newest_round(api: &Api, job: &Job) -> Result<Option<Answer<Diagnosis>>, Failure> {
-    let jobs = api.ask(|| api.list(job.ended_at.is_some()))?.value.jobs;
-    let rounds = jobs.iter().filter_map(|other| Some((round_number(job, other)?, other)));
-    let Some((_, round)) = rounds.max_by_key(|(number, _)| *number) else { return Ok(None) };
-    match api.ask(|| api.why(Target::Attempt(round))) {
+    let Some(round) = newest_round(api, job)? else { return Ok(None) };
+    match api.ask(|| api.why(Target::Attempt(&round))) {
         Err(failure) if failure.kind == Kind::NotFound => Ok(None),
         outcome => outcome.map(Some),
     }
-}
-
-/// Reads `<name>.<start of the job's id>.round-<number>`.
-fn round_number(job: &Job, other: &Job) -> Option<u64> {
-    let (rest, number) = other.name.rsplit_once(".round-")?;
-    let (name, id) = rest.rsplit_once('.')?;
-    // The name is cut short where the whole would be too long.
-    let ours = job.name.starts_with(name) && !id.is_empty() && job.id.starts_with(id);
-    number.parse().ok().filter(|_| ours && other.tenant == job.tenant)
 }
 
 fn findings(diagnosis: &Diagnosis) -> String {

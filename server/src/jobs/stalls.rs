@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use muster_wire::relay::{AwaitedRound, Notice};
+use muster_wire::relay::{AwaitedRound, Notice, is_barrier_counter};
 
 use super::{Diagnosis, Job, Registry, Runtime, longest_wait};
 use crate::accounts::Charge;
@@ -60,7 +60,9 @@ pub struct Stalls {
 
 impl NodeStalls {
     fn beginning(&self) -> Option<Instant> {
-        let polls = self.stalls.iter().filter_map(|it| Some(it.polling?.since));
+        // A program may poll any other key as it works.
+        let barriers = self.stalls.iter().filter(|it| is_barrier_counter(&it.key));
+        let polls = barriers.filter_map(|it| Some(it.polling?.since));
         polls.chain(self.agents.iter().map(|(_, since)| *since)).min()
     }
 }

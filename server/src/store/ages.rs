@@ -15,7 +15,7 @@ pub(super) struct Ages(Mutex<BTreeMap<Instant, u32>>);
 #[derive(Debug)]
 pub(super) struct Age {
     ages: Arc<Ages>,
-    pub since: Instant,
+    since: Instant,
 }
 
 impl Ages {

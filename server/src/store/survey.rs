@@ -83,6 +83,10 @@ impl Store {
         self.ages.oldest()
     }
 
+    pub fn has_waits(&self) -> bool {
+        self.account.used(crate::accounts::Resource::Waits) > 0
+    }
+
     pub fn shard_count(&self) -> usize {
         self.map.shards.len()
     }

@@ -31,7 +31,7 @@ pub struct Wait {
     pub(super) bytes: Charge,
     /// Its amount is the clients that the owner has yet to answer.
     pub(super) clients: Charge,
-    pub(super) age: Age,
+    pub(super) age: Option<Age>,
 }
 
 impl Wait {
@@ -45,7 +45,7 @@ impl Wait {
         Ok(Self {
             bytes: store.account.charge(Resource::Bytes, Self::cost(keys_max))?,
             clients: store.account.charge(Resource::Waits, clients as usize)?,
-            age: store.ages.add(since),
+            age: Some(store.ages.add(since)),
             waiter: Arc::new(Waiter {
                 claim: Claim::filing(clients - 1),
                 address,
@@ -93,7 +93,12 @@ impl Wait {
 
     /// Since when its client has been waiting, earlier tries included.
     pub fn since(&self) -> Instant {
-        self.age.since
+        self.waiter.since
+    }
+
+    /// For a wait that is no sign of trouble, however long. [`Store::oldest_wait`] passes it over.
+    pub fn set_expected(&mut self) {
+        self.age = None;
     }
 
     /// Says that this try began later than [`Wait::since`].

@@ -14,7 +14,7 @@ pub use launch::{
 pub use record::{Control, NO_WAIT, Record, RecordDecoder};
 pub use stalls::{
     AwaitedRound, STALL_NAME_BYTES_MAX, STALLED_RANKS_MAX, STALLS_MAX, StalledAgent, StalledPoll,
-    StalledWait, Stalls, is_barrier_counter,
+    StalledWait, Stalls, is_barrier_counter, is_exit_barrier,
 };
 
 use crate::DecodeError;

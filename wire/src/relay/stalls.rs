@@ -62,3 +62,9 @@ pub fn is_barrier_counter(key: &[u8]) -> bool {
     const NAME: &[u8] = b"store_based_barrier_key:";
     key.len() <= STALL_NAME_BYTES_MAX && key.windows(NAME.len()).any(|it| it == NAME)
 }
+
+/// Whether this is what torchrun's agents wait for once their own workers have finished.
+#[inline]
+pub fn is_exit_barrier(key: &[u8]) -> bool {
+    key.ends_with(b"/terminal_state/last_member")
+}

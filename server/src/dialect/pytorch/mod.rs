@@ -10,7 +10,7 @@ use muster_wire::pytorch::{
     Decoder, MAGIC, NOT_READY, Numbering, Opcode, READY, Request, STARTUP_KEY, STOP_WAITING,
     WAIT_CANCELED,
 };
-use muster_wire::relay::is_barrier_counter;
+use muster_wire::relay::{is_barrier_counter, is_exit_barrier};
 
 use super::client::{Progress, StoreClient, finished};
 use super::{Context, Dialect, Operation, Step};
@@ -127,7 +127,9 @@ impl Dialect for PyTorch {
     ) -> Result<Self, Unfit> {
         let saved::PyTorch { validated, has_store, parked, cancelled, woken_by } = from;
         let waits = Waits {
-            parked: parked.map(|wait| loader.wait(wait, address)).transpose()?,
+            parked: parked
+                .map(|wait| loader.wait(wait, address).map(excuse_if_finished))
+                .transpose()?,
             cancelled: loader.retry(cancelled)?.map(Box::new),
             woken_by: woken_by.map(|key| loader.key(key)).transpose()?,
         };
@@ -332,6 +334,14 @@ pub fn sole_key(wait: &Wait) -> Option<&Key> {
     wait.keys().first().filter(|_| wait.keys().len() == 1)
 }
 
+/// A node that has finished may wait long for one that saves a last checkpoint.
+pub fn excuse_if_finished(mut wait: Wait) -> Wait {
+    if sole_key(&wait).is_some_and(|key| is_exit_barrier(key)) {
+        wait.set_expected();
+    }
+    wait
+}
+
 impl Waits {
     /// Checks that a wait may begin, and returns the time that it counts from.
     fn begin<'k>(
@@ -348,7 +358,7 @@ impl Waits {
     }
 
     fn park(&mut self, wait: Option<Wait>, cx: &mut Context<'_>) {
-        self.parked = wait;
+        self.parked = wait.map(excuse_if_finished);
         match &mut self.parked {
             Some(wait) => wait.set_parked_at(cx.now),
             None => cx.outbox.put(&[STOP_WAITING]),

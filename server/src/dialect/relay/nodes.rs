@@ -198,15 +198,18 @@ impl Node {
         Ok(())
     }
 
-    /// `None` if it has named no rank.
-    pub fn named_ranks(&self) -> Option<NodeRanks> {
-        let status = |it: &ReportedRank| match self.departures.get(&it.rank) {
-            _ if it.connections > 0 => RankStatus::Connected,
+    pub fn status(&self, reported: &ReportedRank) -> RankStatus {
+        match self.departures.get(&reported.rank) {
+            _ if reported.connections > 0 => RankStatus::Connected,
             None => RankStatus::NotConnected,
             Some(departure) if departure.was_cut_off => RankStatus::CutOff,
             Some(_) => RankStatus::Disconnected,
-        };
-        let ranks = Vec::from_iter(self.ranks.iter().map(|it| (it.rank, status(it))));
+        }
+    }
+
+    /// `None` if it has named no rank.
+    pub fn named_ranks(&self) -> Option<NodeRanks> {
+        let ranks = Vec::from_iter(self.ranks.iter().map(|it| (it.rank, self.status(it))));
         (!ranks.is_empty()).then(|| NodeRanks { host: self.host.clone(), ranks })
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::nodes::{Departure, Nodes, ReportedRank, SharedNode};
+use super::nodes::{Nodes, SharedNode};
 use crate::jobs::{
     Findings, Job, Placement, ProtocolState, Ranges, RankStatus, RelayedRanks, Sessions, ago,
     counted,
@@ -50,15 +50,6 @@ fn broken_links(nodes: &Nodes, job: &Job, now: Instant) -> Option<String> {
     Some(format!("The link from {host} broke {when}, and its relay has not come back.{others}"))
 }
 
-fn status(reported: &ReportedRank, departure: Option<&Departure>) -> RankStatus {
-    match departure {
-        _ if reported.connections > 0 => RankStatus::Connected,
-        None => RankStatus::NotConnected,
-        Some(Departure { was_cut_off: true, .. }) => RankStatus::CutOff,
-        Some(_) => RankStatus::Disconnected,
-    }
-}
-
 /// Finds where each rank is, which are not connected, and which of the `suspects` are. Returns how
 /// many connections relays have named a rank for.
 fn find_ranks(
@@ -84,11 +75,8 @@ fn find_ranks(
         for state in [NotConnected, CutOff, Disconnected, Connected] {
             let is_of_note =
                 |rank| state != Connected || suspects.is_some_and(|it| it.contains(rank));
-            let alike = || {
-                node.ranks.iter().filter(|it| {
-                    status(it, node.departures.get(&it.rank)) == state && is_of_note(it.rank)
-                })
-            };
+            let alike =
+                || node.ranks.iter().filter(|it| node.status(it) == state && is_of_note(it.rank));
             let ranks = Ranges::of(alike().map(|it| it.rank));
             if !ranks.is_empty() {
                 let seconds_ago = alike()

@@ -11,7 +11,7 @@ use super::tickets::{self, QueueTickets};
 use super::transcript::Transcript;
 use crate::dialect::Context;
 use crate::dialect::client::{Progress, StoreClient, finished};
-use crate::dialect::pytorch::sole_key;
+use crate::dialect::pytorch::{excuse_if_finished, sole_key};
 use crate::jobs::Refusal;
 use crate::journal::SessionChange;
 use crate::store::{Address, Arrival, Key, Store, Wait};
@@ -182,7 +182,7 @@ impl Waits {
 
     pub(super) fn insert(&mut self, id: u32, wait: Wait) {
         self.clients += wait.clients();
-        self.parked.insert(id, wait);
+        self.parked.insert(id, excuse_if_finished(wait));
     }
 
     /// Forgets so many of a wait's clients. Returns the wait if they were its last.

@@ -2,6 +2,8 @@
 //!
 //! It names no rank on the evidence of a program's own keys. The lines do, as an inference.
 
+use muster_wire::relay::is_exit_barrier;
+
 use super::groups::Group;
 use super::lines::{ago, counted, fate, sentence, span};
 use super::places::{Hosts, Placed, Placements};
@@ -22,12 +24,16 @@ struct Evidence<'a> {
 pub fn write(diagnosis: &Diagnosis, job: &Job, findings: &Findings) -> String {
     let Findings { placements, has_unnamed_ranks, .. } = findings;
     let it = Evidence { diagnosis, job, placements, has_unnamed_ranks: *has_unnamed_ranks };
-    let trouble = match (diagnosis.rounds.first(), diagnosis.waiting.first()) {
+    let wait = diagnosis.waiting.iter().find(|it| !it.may_be_working());
+    let trouble = match (diagnosis.rounds.first(), wait) {
         (Some(round), _) => return format!("{}{round}.", it.tense("")),
         (_, Some(wait)) => Some(it.cause_of(wait)),
         _ => it.trouble_with_no_wait().or_else(|| findings.facts.first().map(first_sentence)),
     };
-    match trouble {
+    let poll = diagnosis.waiting.first();
+    let poll =
+        poll.map(|it| format!("{it}, which is a hang only if the program cannot go on without it"));
+    match trouble.or(poll) {
         Some(trouble) => sentence(it.tense(&trouble)),
         None => it.all_is_well(),
     }
@@ -66,6 +72,11 @@ impl Evidence<'_> {
         if let Some(sizes) = disagreement(self.diagnosis, self.job) {
             return sizes;
         }
+        if is_exit_barrier(&wait.whole_key) {
+            let (nodes, waited) = (counted(wait.clients, "node"), span(wait.longest_seconds));
+            let cause = self.failure(true).map(|it| format!("{it}; ")).unwrap_or_default();
+            return format!("{cause}{nodes} finished and waited {waited} so far for the rest");
+        }
         let duplicates = duplication(self.diagnosis).filter(|_| !self.have_all_come());
         let cause = duplicates.or_else(|| self.failure(true));
         // Ranks that have left or have yet to come may be no members of the subgroup.
@@ -77,7 +88,11 @@ impl Evidence<'_> {
             let who = wait.who_has_waited();
             return format!("{noun} {members} of process group {name} {have} not joined it; {who}");
         }
-        let cause = cause.or_else(|| self.early_exit()).or_else(|| self.departure());
+        // A rank that has written its share of a program's own keys may leave when it likes.
+        let needs_all = wait.arrived.is_some() || Group::of(&wait.whole_key).is_some();
+        let suspects = self.diagnosis.missing.first().filter(|_| !needs_all).map(|it| &it.ranks);
+        let cause =
+            cause.or_else(|| self.early_exit(suspects)).or_else(|| self.departure(suspects));
         let cause = cause.or_else(|| self.absence());
         match cause.or_else(|| self.not_joined(wait)).or_else(|| self.overshoot(wait)) {
             Some(cause) => format!("{cause}; {wait}"),
@@ -107,7 +122,7 @@ impl Evidence<'_> {
         });
         let is_cut_off = relayed_ranks.iter().any(|it| it.state == RankStatus::CutOff);
         (self.failure(false).or(error))
-            .or_else(|| self.departure().filter(|_| is_cut_off))
+            .or_else(|| self.departure(None).filter(|_| is_cut_off))
             .or(unanswered)
             .or_else(|| self.absence().filter(|_| self.job.clients() > 0))
     }
@@ -135,8 +150,9 @@ impl Evidence<'_> {
         Some(format!("{}{others}", exit(first)))
     }
 
-    fn early_exit(&self) -> Option<String> {
-        self.exits(|it| it.rank.is_some()).first().map(|it| exit(it))
+    fn early_exit(&self, suspects: Option<&Ranges>) -> Option<String> {
+        let is_suspect = |rank| suspects.is_none_or(|it| it.contains(rank));
+        self.exits(|it| it.rank.is_some_and(is_suspect)).first().map(|it| exit(it))
     }
 
     fn ranks_that_are(&self, state: RankStatus) -> Option<Placed> {
@@ -148,9 +164,10 @@ impl Evidence<'_> {
     }
 
     /// The first to go, since the rest usually follow from it.
-    fn departure(&self) -> Option<String> {
+    fn departure(&self, suspects: Option<&Ranges>) -> Option<String> {
         let gone =
             self.diagnosis.relayed_ranks.iter().filter(|it| it.state < RankStatus::Unreported);
+        let gone = gone.filter(|it| suspects.is_none_or(|suspects| suspects.overlaps(&it.ranks)));
         let first = gone.max_by_key(|it| it.seconds_ago)?;
         let who = Placed::new(first.ranks.clone(), Hosts::of(first.host.as_deref()));
         let how = match first.state {
@@ -225,6 +242,9 @@ impl Evidence<'_> {
                     format!("No client has {never}; one from {} was refused.", it.host)
                 }
                 (_, Some(absence)) if !job.has_ended() => sentence(absence),
+                _ if job.has_ended() && !self.diagnosis.exits.is_empty() => {
+                    "No command failed, and none used the store.".into()
+                }
                 _ => format!("No client has {never}."),
             };
         }

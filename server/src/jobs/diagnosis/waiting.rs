@@ -81,6 +81,11 @@ pub fn all(
 }
 
 impl Waiting {
+    /// A training loop that checks a flag at each step looks the same as one that waits for it.
+    pub fn may_be_working(&self) -> bool {
+        self.is_polled && !is_barrier_counter(&self.whole_key)
+    }
+
     /// As in "rank 2 on node1 has waited 5s".
     pub fn who_has_waited(&self) -> String {
         let unnamed = (self.clients as u64).saturating_sub(self.named.count);

@@ -68,7 +68,7 @@ pub struct Barrier {
 impl Survey {
     pub fn of(store: &Store) -> Self {
         let mut survey = Self::default();
-        if store.oldest_wait().is_none() {
+        if !store.has_waits() {
             return survey;
         }
         store.visit(|view| {
@@ -82,6 +82,8 @@ impl Survey {
         // Hash order would make two diagnoses of one state differ.
         survey.awaited.sort_unstable_by(|a, b| (a.1.oldest, &*a.0).cmp(&(b.1.oldest, &*b.0)));
         survey.awaited.dedup_by(|a, b| a.0 == b.0);
+        survey.barriers.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        survey.barriers.dedup_by(|a, b| a.0 == b.0);
         survey
     }
 

@@ -65,8 +65,6 @@ class MusterHandler(RendezvousHandler):
 
     def num_nodes_waiting(self) -> int:
         """The agent polls this while its workers run, and would kill them on an exception."""
-        # Not sooner: a static round's agents go on waiting for each other in torch's own code.
-        self._agents.note_not_waiting()
         if self._has_lost_store:
             return 0
         try:

@@ -41,7 +41,9 @@ class StaticMeeting:
         number = group.begin(not self._has_met) if self._rank == 0 else group.enter(self._rank)
         self._has_met = True
         seat = Seat(PrefixStore(f"round-{number}", store), self._rank, self._size)
-        return Round(self._agents, seat, self._local_addr)
+        made = Round(self._agents, seat, self._local_addr)
+        self._agents.note_not_waiting()
+        return made
 
     def nodes_waiting(self) -> int:
         return 0

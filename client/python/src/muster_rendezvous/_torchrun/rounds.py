@@ -47,9 +47,11 @@ class Round:
         # Ended first, so that a restart fits in the quota that the launch did.
         if agents.store.check([_LAST_JOB]):
             agents.hold.ask(end=agents.store.get(_LAST_JOB).decode())
+        if agents.is_static:
+            # So an agent that has its round knows that no node is missing.
+            self.seat.store.wait([f"muster/here/{rank}" for rank in range(1, self.seat.size)])
         if agents.is_static and agents.endpoint:
             # The workers are to have that port, once no agent needs it to find the job.
-            self.seat.store.wait([f"muster/here/{rank}" for rank in range(1, self.seat.size)])
             agents.hold.ask(stop_listening=agents.endpoint[1])
         hold = Hold([*flags, "--hosts", f"--job={agents.next_round_name()}"], agents.hold.exports)
         try:

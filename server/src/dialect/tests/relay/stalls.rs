@@ -71,14 +71,14 @@ fn only_a_wait_that_lasts_is_reported() {
 }
 
 #[test]
-fn a_poll_is_a_wait_if_it_is_fast_or_pytorchs_barrier() {
-    for (poll, times, is_a_wait) in [
-        (request().check(&["/exception_dump"]), 10, false),
-        (request().add("/stop", 0), 10, false),
-        (request().add("/steps", 1), 100, false),
-        (request().add("/done", 0).set("/progress", ""), 100, false),
-        (request().check(&["/ready"]), 100, true),
-        (request().add(BARRIER, 0), 10, true),
+fn a_fast_poll_is_shown_and_only_pytorchs_barrier_is_a_wait() {
+    for (poll, times, is_shown, is_a_wait) in [
+        (request().check(&["/exception_dump"]), 10, false, false),
+        (request().add("/stop", 0), 10, false, false),
+        (request().add("/steps", 1), 100, false, false),
+        (request().add("/done", 0).set("/progress", ""), 100, false, false),
+        (request().check(&["/ready"]), 100, true, false),
+        (request().add(BARRIER, 0), 10, true, true),
     ] {
         let world = &mut World::new();
         let mut node = Node::open(world, "node");
@@ -88,6 +88,8 @@ fn a_poll_is_a_wait_if_it_is_fast_or_pytorchs_barrier() {
             node.look(world);
         }
         assert_eq!(longest_wait(&world.job, world.now), is_a_wait.then_some(2 * LOOK));
+        assert_eq!(headline(world).contains("has polled"), is_shown);
+        assert_eq!(headline(world).contains("a hang only if"), is_shown && !is_a_wait);
         assert!(!node.look(world));
         assert_eq!(longest_wait(&world.job, world.now), None);
     }
@@ -154,6 +156,33 @@ fn a_rank_that_has_left_is_not_blamed_for_a_subgroup() {
         headline(world),
         "Member 1 of process group 1 has not joined it; rank 1 on a has waited 4.0s."
     );
+}
+
+#[test]
+fn a_rank_that_wrote_its_key_and_left_is_not_blamed_for_anothers() {
+    for (leaver, is_blamed) in [(2, false), (1, true)] {
+        let world = &mut World::with_spec(|spec| spec.options.ranks = Some(3));
+        let mut node = Node::open(world, "a");
+        let ranks = node.join_all::<3>();
+        node.send(ranks[2], request().set("result/2", ""));
+        node.send(ranks[0], request().set("result/0", "").wait(&["result/1"]));
+        node.close(ranks[leaver]);
+        node.flush(world);
+        assert_eq!(headline(world).contains("disconnected"), is_blamed, "{}", headline(world));
+    }
+}
+
+#[test]
+fn nodes_that_have_finished_and_wait_for_the_rest_are_not_stuck() {
+    let world = &mut World::new();
+    let (mut node, direct) = (Node::open(world, "a"), world.connect());
+    let (agent, key) = (node.join(0), "/0/torchelastic/agent/terminal_state/last_member");
+    node.send(agent, request().wait(&[key]));
+    node.flush(world);
+    world.send(direct, request().validate().wait(&[key]).bytes());
+    world.advance(LOOK);
+    assert_eq!(longest_wait(&world.job, world.now), None);
+    assert_eq!(headline(world), "2 nodes finished and waited 2.0s so far for the rest.");
 }
 
 #[test]
