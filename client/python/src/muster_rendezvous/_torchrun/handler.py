@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -30,6 +31,7 @@ class MusterHandler(RendezvousHandler):
         self._round: Round | None = None
         self._workers_environment = contextlib.ExitStack()
         self._has_lost_store = False
+        self._nodes_waiting = 0
         with _as_rendezvous_errors():
             self._agents = Agents(parameters)
             try:
@@ -53,7 +55,9 @@ class MusterHandler(RendezvousHandler):
         return True
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self._leave_round(1)
+        # The agent stops its workers for a node that waits, which is no fault of this host's.
+        self._leave_round(-int(signal.SIGTERM) if self._nodes_waiting else 1)
+        self._nodes_waiting = 0
         with _as_rendezvous_errors():
             self._round = self._meeting.next_round()
         seat, hold = self._round.seat, self._round.hold
@@ -70,7 +74,8 @@ class MusterHandler(RendezvousHandler):
         try:
             if self._round:
                 self._round.report_ranks()
-            return self._meeting.nodes_waiting()
+            self._nodes_waiting = self._meeting.nodes_waiting()
+            return self._nodes_waiting
         except (RendezvousError, RuntimeError) as error:
             # A request that timed out has had its answer since, so the server is back.
             if isinstance(error, DistStoreError) or isinstance(error.__cause__, DistStoreError):
