@@ -88,6 +88,8 @@ pub struct Connection<P: Platform> {
     pub progress: Progress,
     /// Whether it is in its job's queue.
     pub queued: bool,
+    /// When it last ran, as its reactor's `Pace` counts.
+    pub pace_window: u16,
     /// Its session's timer, or once it is leaving, when to stop trying to send.
     pub timer: Option<Instant>,
     /// We opened it, to deliver one message.
@@ -136,6 +138,7 @@ impl<P: Platform> Connection<P> {
             phase: Phase::Serving,
             progress: Progress::NeedsInput,
             queued: false,
+            pace_window: 0,
             timer: None,
             dialed: false,
             close_mode: CloseMode::Plain,

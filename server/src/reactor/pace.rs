@@ -9,25 +9,29 @@ use std::time::{Duration, Instant};
 pub const PAUSE: Duration = Duration::from_micros(200);
 /// Only a job with so many connections on the reactor counts.
 pub const CONNECTIONS_MIN: usize = 128;
-/// A storm is so many runs of its links within [`WINDOW`].
-const RUNS_MIN: usize = 32;
+/// A storm is so many of its links running within [`WINDOW`].
+const LINKS_MIN: usize = 16;
 const WINDOW: Duration = Duration::from_millis(2);
 
 pub struct Pace {
     window_start: Instant,
-    runs: usize,
+    /// The window's number, which is never 0.
+    window: u16,
+    links: usize,
     was_storm: bool,
     has_run: bool,
 }
 
 impl Pace {
     pub fn new(now: Instant) -> Self {
-        Self { window_start: now, runs: 0, was_storm: false, has_run: false }
+        Self { window_start: now, window: 1, links: 0, was_storm: false, has_run: false }
     }
 
+    /// `last_window` is the link's own, and begins as 0.
     #[inline]
-    pub fn note_run(&mut self) {
-        (self.runs, self.has_run) = (self.runs + 1, true);
+    pub fn note_run(&mut self, last_window: &mut u16) {
+        self.links += usize::from(std::mem::replace(last_window, self.window) != self.window);
+        self.has_run = true;
     }
 
     /// Ask once after each turn.
@@ -38,8 +42,8 @@ impl Pace {
         }
         let elapsed = now - self.window_start;
         if elapsed >= WINDOW {
-            self.was_storm = std::mem::take(&mut self.runs) >= RUNS_MIN && elapsed < 2 * WINDOW;
-            self.window_start = now;
+            self.was_storm = std::mem::take(&mut self.links) >= LINKS_MIN && elapsed < 2 * WINDOW;
+            (self.window_start, self.window) = (now, self.window.checked_add(1).unwrap_or(1));
         }
         self.was_storm
     }
@@ -49,24 +53,24 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// Whether each turn ends with a pause, if each has one run and they are `apart`.
-    fn pauses(pace: &mut Pace, now: &mut Instant, apart: Duration, turns: usize) -> Vec<bool> {
-        let turn = |_| {
+    /// Whether each of 1,000 turns ends with a pause, if `links` run one by one, `apart`.
+    fn pauses(pace: &mut Pace, now: &mut Instant, links: usize, apart: Duration) -> Vec<bool> {
+        let mut windows = vec![0; links];
+        let turn = |turn: usize| {
             *now += apart;
-            pace.note_run();
+            pace.note_run(&mut windows[turn % links]);
             pace.is_storm(*now)
         };
-        (0..turns).map(turn).collect()
+        (0..1000).map(turn).collect()
     }
 
     #[test]
     fn only_a_storm_pauses_and_only_while_it_lasts() {
-        let mut now = Instant::now();
+        let (mut now, fast) = (Instant::now(), Duration::from_micros(20));
         let mut pace = Pace::new(now);
-        let lone_rank = Duration::from_micros(100);
-        assert!(!pauses(&mut pace, &mut now, lone_rank, 1000).contains(&true));
-        assert!(pauses(&mut pace, &mut now, Duration::from_micros(20), 300)[299]);
+        assert!(!pauses(&mut pace, &mut now, LINKS_MIN - 1, fast).contains(&true));
+        assert!(pauses(&mut pace, &mut now, 128, fast)[999]);
         assert!(!pace.is_storm(now), "a turn of other jobs alone");
-        assert_eq!(pauses(&mut pace, &mut now, Duration::from_secs(1), 1), [false]);
+        assert!(!pauses(&mut pace, &mut now, 128, Duration::from_secs(1)).contains(&true));
     }
 }

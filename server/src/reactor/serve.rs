@@ -61,11 +61,12 @@ impl<P: Platform> Reactor<P> {
     }
 
     pub(super) fn serve(&mut self, index: usize, must_yield: bool, budget: &mut Budget) -> Outcome {
-        let Connection { session, progress, job_index, .. } = &self.connections[index];
+        let Connection { session, progress, job_index, pace_window, .. } =
+            &mut self.connections[index];
         let had_spoken = session.has_spoken();
         let mut is_shared = session.can_share_turn() && *progress != Progress::Paused;
         if is_shared && self.jobs[*job_index].members.len() >= pace::CONNECTIONS_MIN {
-            self.pace.note_run();
+            self.pace.note_run(pace_window);
         }
         let served = loop {
             let served = self.in_turn(index, is_shared, |reactor| {

@@ -38,6 +38,7 @@ impl<P: Platform> Connection<P> {
             receiving: _,
             received_at: _,
             counted_input: _,
+            pace_window: _,
             was_served: _,
             input_end,
             throttled: _,
