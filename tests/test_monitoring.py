@@ -221,7 +221,7 @@ def test_the_alerts_fire_when_they_should():
 def test_the_alerts_read_series_that_exist_and_have_runbook_entries(prometheus):
     [group] = prometheus.api("rules")["groups"]
     rules = {rule["name"]: rule["query"] for rule in group["rules"]}
-    runbook = (TESTS.parent / "docs/runbook.md").read_text()
+    runbook = (TESTS.parent / "docs/operating/runbook.md").read_text()
     assert list(rules) == re.findall(r"^## (\w+)$", runbook, re.MULTILINE)
     for selector in re.findall(r"\b(?:muster_\w+|up)\b(?:\{.*?\})?", " ".join(rules.values())):
         assert prometheus.now(selector), selector

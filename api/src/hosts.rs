@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 
-/// `docs/api.md` describes the fields.
+/// `docs/reference/api.md` describes the fields.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HostList {
     /// The worst first.

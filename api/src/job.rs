@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 
 use crate::Timestamp;
 
-/// `docs/api.md` describes the fields. A server has its own jobs' options in a stricter `O`.
+/// `docs/reference/api.md` describes the fields. A server has its own jobs' options in a stricter
+/// `O`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job<O = Options> {
     pub name: String,
@@ -156,7 +157,7 @@ mod tests {
     use super::*;
 
     fn documented() -> Value {
-        let page = include_str!("../../docs/api.md");
+        let page = include_str!("../../docs/reference/api.md");
         let example = page.split_once("## A job\n\n```json").unwrap().1;
         serde_json::from_str(example.split_once("```").unwrap().0).unwrap()
     }

@@ -1,4 +1,4 @@
-//! The JSON of `docs/api.md`, for the server, its pool and its clients alike.
+//! The JSON of `docs/reference/api.md`, for the server, its pool and its clients alike.
 //!
 //! Writers and readers may be of different releases. So a new field needs a default, a reply's
 //! unknown fields are no error, and words such as `state` stay text, since servers may add to them.

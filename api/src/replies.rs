@@ -46,7 +46,7 @@ impl ErrorReply {
     }
 }
 
-/// The part of a diagnosis that clients act on. `docs/why.md` has the whole.
+/// The part of a diagnosis that clients act on. `docs/reference/api.md` has the whole.
 #[derive(Deserialize)]
 pub struct Diagnosis {
     pub job: Job,
@@ -70,7 +70,7 @@ pub struct Line {
     pub text: String,
 }
 
-/// `docs/upgrading.md` describes the fields.
+/// `docs/reference/api.md` describes the fields.
 #[derive(Serialize, Deserialize)]
 pub struct Upgraded {
     pub from: Process,

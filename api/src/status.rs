@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// `docs/api.md` describes the fields.
+/// `docs/reference/api.md` describes the fields.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub servers: Vec<ServerStatus>,

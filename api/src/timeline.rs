@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// `docs/api.md` describes the fields.
+/// `docs/reference/api.md` describes the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timeline {

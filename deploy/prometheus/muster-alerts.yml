@@ -1,4 +1,4 @@
-# docs/runbook.md has an entry for each alert, under its name.
+# docs/operating/runbook.md has an entry for each alert, under its name.
 
 groups:
   - name: muster

@@ -1,5 +1,5 @@
 //! The simulator, and the properties that seeded tests and the fuzzer share. Internal to Muster;
-//! `docs/proof.md` says what they show.
+//! `docs/internals/proof.md` says what they show.
 #![cfg(feature = "test-support")]
 
 pub mod node;

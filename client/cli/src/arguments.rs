@@ -1,4 +1,4 @@
-//! The command line. `docs/cli.md` is its manual.
+//! The command line. `docs/reference/cli.md` is its manual.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! What `/metrics` says. `docs/metrics.md` lists it all.
+//! What `/metrics` says. `docs/reference/metrics.md` lists it all.
 //!
 //! The `metrics` crate carries the few process-wide counters. The rest is written from live state
 //! at each scrape, which costs a request nothing and lets a finished job's series vanish.

@@ -1,4 +1,4 @@
-//! Every route of the admin address. `docs/api.md` is their contract.
+//! Every route of the admin address. `docs/reference/api.md` is their contract.
 
 use std::sync::Arc;
 

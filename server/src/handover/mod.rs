@@ -1,5 +1,5 @@
 //! Upgrading in place: one process hands its sockets and its state to the next.
-//! `docs/upgrading.md` gives the conversation, and `snapshot` the state.
+//! `docs/internals/formats.md` gives the conversation, and `snapshot` the state.
 //!
 //! Until the commit every socket is the old process's, and any failure leaves it as it was. After
 //! the commit every socket is the new one's.

@@ -1,4 +1,4 @@
-//! What a journal says has happened. `docs/journal.md` gives the format.
+//! What a journal says has happened. `docs/internals/formats.md` gives the format.
 //!
 //! These types are the format: a variant goes by its place, so new ones go last, under a new
 //! [`FORMAT`](super::FORMAT).

@@ -1,5 +1,5 @@
 //! What has happened to one job, kept so that another process can go on with it.
-//! `docs/journal.md` describes the format and the reasons.
+//! `docs/internals/journal.md` gives the reasons.
 //!
 //! A connection of a journaled job is served only while it has the job's turn, alone or shared. Its
 //! changes are recorded as they are made, and committed between two requests. Each commit has a

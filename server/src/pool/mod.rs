@@ -1,4 +1,4 @@
-//! Several servers as one service. `docs/pool.md` describes the behaviour and the records.
+//! Several servers as one service. `docs/internals/pool.md` describes how.
 //!
 //! etcd knows which servers there are, and which of them has each job's name. A relayed job also has a
 //! standby, which keeps its journal and can take over. All of this runs on the admin thread.

@@ -1,4 +1,4 @@
-//! What is kept in etcd, and what servers tell each other. `docs/pool.md` lists it.
+//! What is kept in etcd, and what servers tell each other. `docs/internals/formats.md` lists it.
 //!
 //! Servers of different releases share these, so no name may change and a new field needs
 //! `#[serde(default)]`. If a reader would go wrong by ignoring it, it also needs a new [`FORMAT`].

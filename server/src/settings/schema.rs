@@ -1,4 +1,4 @@
-//! Every setting. Released names never change, and `docs/configuration.md` describes each.
+//! Every setting. Released names never change. `docs/reference/configuration.md` has each.
 //!
 //! A field with `#[arg(long)]` is at once a flag, a variable and a key in the file. Its doc comment
 //! is its `--help`, under the last `help_heading` above it. A reload reports a changed field as

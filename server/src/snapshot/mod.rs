@@ -1,4 +1,4 @@
-//! The state that one process hands to the next. `docs/upgrading.md` describes the encoding. A
+//! The state that one process hands to the next. `docs/internals/formats.md` has its form. A
 //! journal's checkpoint is one job of it.
 //!
 //! These types are the format, and later releases must keep reading it. So they are not the types

@@ -1,5 +1,5 @@
-//! A client of the job API in `docs/api.md`. A call that is shed is sent again; callers add other
-//! retries.
+//! A client of the job API in `docs/reference/api.md`. A call that is shed is sent again;
+//! callers add other retries.
 
 mod address;
 mod credentials;

@@ -1,4 +1,4 @@
-//! The status page. `docs/status-page.md` describes it.
+//! The status page. `docs/guide/status-page.md` describes it.
 //!
 //! `/` is the same for everyone. Its script asks `/page/view` for what to show, with the token in a
 //! header. A view is made only of the job API's answers, so it shows what that token may see.

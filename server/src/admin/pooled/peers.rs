@@ -1,4 +1,4 @@
-//! The routes that a pool's servers have for each other. `docs/pool.md` lists them.
+//! The routes that a pool's servers have for each other. `docs/internals/formats.md` lists them.
 
 use std::sync::Arc;
 

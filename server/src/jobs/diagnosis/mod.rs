@@ -1,4 +1,4 @@
-//! "Why is my job stuck?" `docs/why.md` describes the answer.
+//! "Why is my job stuck?" `docs/guide/why.md` describes the answer.
 //!
 //! It runs on the asker's thread and locks a few keys at a time, so the reactors go on serving.
 

@@ -1,4 +1,4 @@
-//! Who took part in a job, and what happened. `docs/records.md` describes what is shown.
+//! Who took part in a job, and what happened. `docs/guide/records.md` describes what is shown.
 //!
 //! Reactors note a few facts for each host in the job's [`Attendance`]. All else is worked out on
 //! the asker's thread, from a [`Census`].

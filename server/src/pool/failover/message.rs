@@ -1,4 +1,4 @@
-//! The frames of the stream between a leader and a standby. `docs/pool.md` has the format.
+//! The frames between a leader and a standby. `docs/internals/formats.md` has the format.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 

@@ -2,7 +2,7 @@
 //! `format-2.msgpack` is the same with a launch. Every release must take over from both, so neither
 //! the files nor what is expected of them may change.
 //!
-//! The test plays the old process, from the description in `docs/upgrading.md`.
+//! The test plays the old process, from the description in `docs/internals/formats.md`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, IoSlice, Write};
