@@ -73,6 +73,7 @@ ENVIRONMENTS = {
     "grafana-sdk": Environment(pypi=("grafana-foundation-sdk==0.0.21",)),
     "kubernetes-schemas": Environment(pypi=("kubernetes-validate==1.37.0",)),
     "helm": Environment(conda=("kubernetes-helm",)),
+    "kubernetes": Environment(conda=("kubernetes-server=1.34", "kubernetes-client=1.34")),
     "prometheus": Debian(("prometheus",)),
     "slurm": Debian(("munge", "slurm-client", "slurmctld", "slurmd")),
     "systemd": Debian(("systemd", "libsystemd-shared")),
