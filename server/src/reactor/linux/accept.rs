@@ -1,7 +1,8 @@
 //! Taking connections from a listener that is ready, for both drivers.
 //!
 //! io_uring only watches the listener. Its multishot accept loses a connection and reports a false
-//! descriptor when the completion queue overflows, on many kernels from 6.1 to 6.7.
+//! descriptor when the completion queue overflows, on Linux 6.1 before 6.1.79 and on 6.5 to early
+//! 6.7 (liburing's bug 1062).
 
 use std::io;
 use std::os::fd::BorrowedFd;
