@@ -73,6 +73,8 @@ ENVIRONMENTS = {
     "grafana-sdk": Environment(pypi=("grafana-foundation-sdk==0.0.21",)),
     "kubernetes-schemas": Environment(pypi=("kubernetes-validate==1.37.0",)),
     "helm": Environment(conda=("kubernetes-helm",)),
+    "rpm": Environment(conda=("rpm-tools=4.20",)),
+    "glibc-2.28": Environment(conda=("sysroot_linux-64=2.28",)),
     "kubernetes": Environment(conda=("kubernetes-server=1.34", "kubernetes-client=1.34")),
     "prometheus": Debian(("prometheus",)),
     "slurm": Debian(("munge", "slurm-client", "slurmctld", "slurmd")),
