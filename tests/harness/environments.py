@@ -71,7 +71,9 @@ ENVIRONMENTS = {
     "xgboost-2.1": Environment(pypi=("xgboost-cpu==2.1.4",)),
     "xgboost-3.2": Environment(pypi=("xgboost-cpu==3.2.0",)),
     "grafana-sdk": Environment(pypi=("grafana-foundation-sdk==0.0.21",)),
-    "kubernetes-schemas": Environment(pypi=("kubernetes-validate==1.37.0",)),
+    "kubernetes-schemas": Environment(
+        pypi=("kubernetes-validate==1.37.0", "kubeflow-trainer-api==2.3.0")
+    ),
     "helm": Environment(conda=("kubernetes-helm",)),
     "rpm": Environment(conda=("rpm-tools=4.20",)),
     "glibc-2.28": Environment(conda=("sysroot_linux-64=2.28",)),
