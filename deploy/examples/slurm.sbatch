@@ -1,19 +1,15 @@
 #!/bin/bash
-# sbatch slurm.sbatch train.py [ARGUMENT...]
+# sbatch [--nodes N] [--gpus-per-node N] slurm.sbatch train.py [ARGUMENT...]
 #
-# Every node needs the muster command, and a writable ~/.cache or TMPDIR for its Python shim.
+# Runs a rank for each GPU, or one for each node if the job has no GPUs. See docs/guide/slurm.md.
+# The server and the token come from the MUSTER_SERVER and MUSTER_TOKEN_FILE of the shell that
+# submits the job, or else from client.toml.
 #SBATCH --job-name=train
-#SBATCH --nodes=4
+#SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --gpus-per-node=8
 #SBATCH --requeue
 set -euo pipefail
 
-# These override client.toml, so drop them where the nodes have one.
-export MUSTER_SERVER=${MUSTER_SERVER:-muster.example.com:29501}
-export MUSTER_TOKEN_FILE=${MUSTER_TOKEN_FILE:-$HOME/.config/muster/token}
-
-# Slurm gives the job its name and launch id, and a requeue gets new ones. The node count and each
-# node's rank come from the step, and MASTER_ADDR is rank 0's node. If it hangs:
-#   muster why slurm-JOBID.0.0
+# Slurm supplies the job's name, the number of nodes and each node's rank, so torchrun needs no
+# address. If it hangs: muster why JOBID
 srun muster run -- torchrun --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" "$@"
