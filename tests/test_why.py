@@ -148,6 +148,18 @@ def test_all_wait_for_one_id_while_a_rank_never_connects_and_then_crashes(hang: 
         assert absent in notice
 
 
+def test_the_command_that_a_notice_suggests_works_while_launches_share_a_name(hang: Hang) -> None:
+    script = "import torch.distributed as dist; dist.init_process_group('gloo')"
+    line = ["muster", "run", "--job", JOB, "--ranks=2", sys.executable, "-c", script]
+    nodes = ("node0", "node1")
+    launchers = [hang.hosts[node].start(*line, RANK=0, MUSTER_LAUNCH_ID=node) for node in nodes]
+    eventually(lambda: all("is stuck" in it.errors for it in launchers), "both notices")
+
+    for node, launcher in zip(nodes, launchers, strict=True):
+        [command] = re.findall(r"See `(.*)`", launcher.errors)
+        assert f"rank 0 on {node} has waited" in hang.hosts[node].run(*command.split())
+
+
 def test_a_script_sets_the_wrong_world_size(hang: Hang) -> None:
     hang.launch("wrong_size", 2, [("node0", 0), ("node1", 1)])
     why = hang.says(

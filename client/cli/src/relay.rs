@@ -163,7 +163,7 @@ pub fn dial(
     let (address, name) = (job.address(), job.full_name());
     let if_lost = format!("the relay has lost its link to {address} (see `muster why {name}`)");
     let way_back = Arc::new(WayBack::new(api, job, terms, trust));
-    Ok((link, Attempt { job: json, identity, user, if_lost, way_back }))
+    Ok((link, Attempt { job: json, full_name: name, identity, user, if_lost, way_back }))
 }
 
 fn trust(api: &Api, wanted: &WantedJob) -> Result<Trust, Failure> {

@@ -42,6 +42,7 @@ pub struct Launchers {
     /// Closed once our launchers have been and gone, since the next is a relaunch.
     listener: Option<UnixListener>,
     job: serde_json::Value,
+    full_name: String,
     relay_address: SocketAddrV4,
     launchers: Slab<Launcher>,
     master: Option<Master>,
@@ -115,6 +116,7 @@ impl Launchers {
     pub fn new(
         listener: net::UnixListener,
         job: serde_json::Value,
+        full_name: String,
         relay_address: SocketAddrV4,
         launched: SharedLaunched,
         registry: &Registry,
@@ -124,6 +126,7 @@ impl Launchers {
         Ok(Self {
             listener: Some(listener),
             job,
+            full_name,
             relay_address,
             launchers: Slab::new(),
             master: None,
@@ -377,7 +380,7 @@ impl Launchers {
 
     /// Once, although each server that takes the job over says it again.
     pub fn say_stuck(&mut self, headline: &str) {
-        let name = self.job["name"].as_str().unwrap_or_default();
+        let name = &self.full_name;
         let text = format!("job {name} is stuck. {headline} See `muster why {name}`.");
         if !std::mem::replace(&mut self.has_said_stuck, true)
             && let Some(launcher) = self.all().find(|it| it.is_member() && !it.has_left)

@@ -31,6 +31,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
 pub struct Attempt {
     /// For the launchers, as the job API shows it.
     pub job: serde_json::Value,
+    /// With the launch id, since other launches may share the rest.
+    pub full_name: String,
     /// For a launcher that knows only our public port.
     pub identity: String,
     pub user: String,
@@ -102,8 +104,14 @@ impl Node {
         let launched = SharedLaunched::default();
         let acceptor = Acceptor::open(registry, launched.clone())?;
         let public = PublicPorts::new(registry, attempt.identity, link.own_address()?)?;
-        let mut launchers =
-            Launchers::new(pending.listener, attempt.job, acceptor.address, launched, registry)?;
+        let mut launchers = Launchers::new(
+            pending.listener,
+            attempt.job,
+            attempt.full_name,
+            acceptor.address,
+            launched,
+            registry,
+        )?;
         for socket in pending.waiting {
             launchers.admit(UnixStream::from_std(socket), registry);
         }

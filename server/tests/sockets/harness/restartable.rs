@@ -73,7 +73,14 @@ pub fn relay_to(job: &Value) -> Joined {
     let start = |listener| {
         let link = way_back.redial(false, Duration::ZERO).unwrap().unwrap();
         let (job, identity, user, if_lost) = Default::default();
-        let attempt = Attempt { job, identity, user, if_lost, way_back: way_back.clone() };
+        let attempt = Attempt {
+            job,
+            full_name: String::new(),
+            identity,
+            user,
+            if_lost,
+            way_back: way_back.clone(),
+        };
         let pending = PendingLaunchers::new(listener)?;
         thread::spawn(move || driver::serve(pending, link, attempt));
         Ok(())
