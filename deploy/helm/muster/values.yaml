@@ -1,18 +1,30 @@
+# FULLNAME, below, is the Service's name and begins the others. It is the release's name unless set here.
+# Choose both overrides before you install: a change makes new servers beside the draining ones.
+fullnameOverride: ""
+# Replaces `muster` in the label app.kubernetes.io/name, and makes FULLNAME the release's name with
+# this added. Two copies of the chart in one release each need their own.
+nameOverride: ""
+
 # Build it from deploy/container/Containerfile, and push it to a registry of yours.
 image:
   repository: muster
   # By default, the chart's appVersion.
   tag: ""
+  # As in "sha256:...". It is used in place of the tag.
+  digest: ""
+  # Always, IfNotPresent or Never. By default, Kubernetes chooses.
+  pullPolicy: ""
+  # The names of Secrets, for the pods' imagePullSecrets.
   pullSecrets: []
 
 # More than one server is a pool, which needs etcd.
 replicas: 1
 etcd:
   # As in ["http://etcd-0.etcd:2379", "http://etcd-1.etcd:2379"]. Pools that share an etcd each need
-  # their own settings.etcd_prefix.
+  # their own settings.etcd_prefix. The chart brings no etcd.
   urls: []
 
-# A Secret of yours, by default RELEASE-tokens, which must exist before the release. It has the keys
+# A Secret of yours, by default FULLNAME-tokens, which must exist before the release. It has the keys
 # operator.token, metrics.token for Prometheus, and NAME.token for each tenant. Its keys are files
 # beside muster.toml, so a tenant's client_ca can be one too.
 tokensSecret: ""
@@ -43,8 +55,8 @@ hostNetwork: false
 tls:
   # A Secret with tls.crt and tls.key, and with ca.crt if `admin` is on.
   secret: ""
-  # HTTPS on the admin port. The certificate must name RELEASE.NAMESPACE.svc and localhost,
-  # and in a pool *.RELEASE-pods.NAMESPACE.svc too.
+  # HTTPS on the admin port. The certificate must name FULLNAME.NAMESPACE.svc and localhost,
+  # and in a pool *.FULLNAME-pods.NAMESPACE.svc too.
   admin: false
 
 # How long a pod that is told to stop waits for its jobs. Those still running then are broken, unless
@@ -52,14 +64,15 @@ tls:
 drainSeconds: 86400
 
 # A lone server's journals always outlast its container. On a volume claim they outlast its pod too,
-# and jobs dial the pod's name in place of its address. A pool needs none.
+# and jobs dial the pod's name in place of its address. With hostNetwork they dial the node's address,
+# so keep the pod on one node with nodeSelector. A pool needs none.
 persistence:
   enabled: false
   # Four times memory_max, and 1 MiB for each job.
   size: 10Gi
   # By default, the cluster's.
   storageClass: ""
-  # A claim of yours, in place of the chart's RELEASE-state.
+  # A claim of yours, in place of the chart's FULLNAME-state, which `helm uninstall` deletes.
   existingClaim: ""
 
 # Where deploy/container/seccomp.json is, under each kubelet's seccomp directory. Without it the
@@ -94,7 +107,12 @@ networkPolicy:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 
+# These are for the servers' pods, and for those of the check and of `helm test`.
+podLabels: {}
 podAnnotations: {}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
+
+# For the servers' pods alone. By default, a pool's servers prefer separate nodes.
+affinity: {}

@@ -1,5 +1,34 @@
+{{/* Takes a name and a length. The digest keeps apart long names that begin alike. */}}
+{{- define "muster.shorten" -}}
+{{- $name := first . }}
+{{- $length := last . }}
+{{- if le (len $name) $length }}
+  {{- $name }}
+{{- else }}
+  {{- trunc (sub $length 9 | int) $name | trimAll "-" }}-{{ sha256sum $name | trunc 8 }}
+{{- end }}
+{{- end }}
+
+{{- define "muster.name" -}}
+{{ .Values.nameOverride | default "muster" }}
+{{- end }}
+
+{{/* No longer than a release's name can be, which leaves room for every suffix. */}}
+{{- define "muster.fullname" -}}
+{{- $name := .Release.Name }}
+{{- with .Values.nameOverride }}
+  {{- $name = contains . $name | ternary $name (printf "%s-%s" $name .) }}
+{{- end }}
+{{- include "muster.shorten" (list (.Values.fullnameOverride | default $name) 53) }}
+{{- end }}
+
+{{/* Kubernetes adds up to 11 characters for its pods' revision label, which can hold 63. */}}
+{{- define "muster.statefulSet" -}}
+{{ include "muster.shorten" (list (include "muster.fullname" .) 52) }}
+{{- end }}
+
 {{- define "muster.selector" -}}
-app.kubernetes.io/name: muster
+app.kubernetes.io/name: {{ include "muster.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
@@ -9,8 +38,19 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* Not the servers' selector, or their Services and disruption budget would count a hook's pod. */}}
+{{- define "muster.hookSelector" -}}
+app.kubernetes.io/name: {{ include "muster.name" .root }}-{{ .hook }}
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+{{- end }}
+
 {{- define "muster.tokensSecret" -}}
-{{ .Values.tokensSecret | default (printf "%s-tokens" .Release.Name) }}
+{{ .Values.tokensSecret | default (printf "%s-tokens" (include "muster.fullname" .)) }}
+{{- end }}
+
+{{/* The job API's address for other pods. */}}
+{{- define "muster.server" -}}
+{{ include "muster.scheme" . }}://{{ include "muster.fullname" . }}.{{ .Release.Namespace }}.svc:{{ int .Values.ports.admin }}
 {{- end }}
 
 {{- define "muster.scheme" -}}
@@ -26,7 +66,7 @@ The claim that holds the journals, or nothing. `persistence` is absent under `he
   {{- if .Values.etcd.urls }}
     {{- fail "persistence is for a lone server: with etcd.urls, jobs have standbys and no file is written" }}
   {{- end }}
-  {{- .Values.persistence.existingClaim | default (printf "%s-state" .Release.Name) }}
+  {{- .Values.persistence.existingClaim | default (printf "%s-state" (include "muster.fullname" .)) }}
 {{- end }}
 {{- end }}
 

@@ -1,4 +1,23 @@
-{{/* What the check shares with the servers, so that it fails wherever they would not start. */}}
+{{- define "muster.podLabels" -}}
+{{- range $name, $_ := include "muster.labels" . | fromYaml }}
+  {{- if hasKey ($.Values.podLabels | default dict) $name }}
+    {{- fail (printf "podLabels cannot have %s, which is the chart's to set" $name) }}
+  {{- end }}
+{{- end }}
+{{- .Values.podLabels | default dict | toYaml }}
+{{- end }}
+
+{{/* A mesh's sidecar would keep a hook's pod from finishing. */}}
+{{- define "muster.hookLabels" -}}
+{{- $ours := include "muster.hookSelector" . | fromYaml | merge (dict "sidecar.istio.io/inject" "false") }}
+{{- include "muster.podLabels" .root | fromYaml | merge $ours | toYaml }}
+{{- end }}
+
+{{- define "muster.hookAnnotations" -}}
+{{ merge (dict "linkerd.io/inject" "disabled") (.Values.podAnnotations | default dict) | toYaml }}
+{{- end }}
+
+{{/* What the hooks share with the servers, so that the check fails wherever they would not start. */}}
 {{- define "muster.pod" -}}
 automountServiceAccountToken: false
 # They would add MUSTER_* variables, which are settings.
@@ -37,13 +56,31 @@ tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{- define "muster.image" -}}
+{{- $image := .Values.image -}}
+{{- if $image.digest -}}
+image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
+{{- else -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+{{- with $image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+
+{{- define "muster.noPrivileges" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
 {{- define "muster.container" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{ include "muster.image" . }}
 env:
   - name: MUSTER_ADVERTISE
     {{- if and (include "muster.claim" .) (not .Values.hostNetwork) }}
     # Relays must find the next pod, which has another address.
-    value: {{ .Release.Name }}-0.{{ .Release.Name }}-pods.{{ .Release.Namespace }}.svc
+    value: {{ include "muster.statefulSet" . }}-0.{{ include "muster.fullname" . }}-pods.{{ .Release.Namespace }}.svc
     {{- else }}
     valueFrom:
       fieldRef: {fieldPath: status.podIP}
@@ -58,7 +95,7 @@ env:
     valueFrom:
       fieldRef: {fieldPath: metadata.name}
   - name: MUSTER_ADVERTISE_ADMIN
-    value: $(POD_NAME).{{ .Release.Name }}-pods.{{ .Release.Namespace }}.svc:{{ int .Values.ports.admin }}
+    value: $(POD_NAME).{{ include "muster.fullname" . }}-pods.{{ .Release.Namespace }}.svc:{{ int .Values.ports.admin }}
   {{- end }}
   # The rest are for the muster command: the drain, and `kubectl exec`.
   - name: MUSTER_SERVER
@@ -70,9 +107,7 @@ env:
     value: /etc/muster/ca.crt
   {{- end }}
 securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+  {{- include "muster.noPrivileges" . | nindent 2 }}
   {{- with .Values.seccompProfile }}
   seccompProfile: {type: Localhost, localhostProfile: {{ quote . }}}
   {{- end }}

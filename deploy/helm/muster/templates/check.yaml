@@ -3,7 +3,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}-check
+  name: {{ include "muster.fullname" . }}-check
   labels: {{- include "muster.labels" . | nindent 4 }}
   annotations:
     helm.sh/hook: {{ $events }}
@@ -17,7 +17,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: {{ .Release.Name }}-check
+  name: {{ include "muster.fullname" . }}-check
   labels: {{- include "muster.labels" . | nindent 4 }}
   annotations:
     helm.sh/hook: {{ $events }}
@@ -29,13 +29,8 @@ spec:
   activeDeadlineSeconds: 600
   template:
     metadata:
-      # Not the servers' labels, or their Services and disruption budget would count this pod.
-      labels:
-        app.kubernetes.io/name: muster-check
-        app.kubernetes.io/instance: {{ .Release.Name | quote }}
-        # A mesh's sidecar would keep the Job from finishing.
-        sidecar.istio.io/inject: "false"
-      annotations: {{- merge (dict "linkerd.io/inject" "disabled") .Values.podAnnotations | toYaml | nindent 8 }}
+      labels: {{- include "muster.hookLabels" (dict "root" . "hook" "check") | nindent 8 }}
+      annotations: {{- include "muster.hookAnnotations" . | nindent 8 }}
     spec:
       restartPolicy: Never
       {{- include "muster.pod" . | nindent 6 }}
@@ -63,7 +58,7 @@ spec:
             defaultMode: 288 # 0440
             # Optional, so that a missing Secret fails the check at once and does not hold up its pod.
             sources:
-              - configMap: {name: {{ .Release.Name }}-check}
+              - configMap: {name: {{ include "muster.fullname" . }}-check}
               - secret: {name: {{ include "muster.tokensSecret" . }}, optional: true}
               {{- with .Values.tls.secret }}
               - secret: {name: {{ . }}, optional: true}

@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.fullname" . }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 data:
   muster.toml: |

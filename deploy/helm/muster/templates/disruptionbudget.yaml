@@ -2,7 +2,7 @@
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.fullname" . }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 spec:
   maxUnavailable: 1

@@ -2,7 +2,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.fullname" . }}
   labels:
     {{- include "muster.labels" . | nindent 4 }}
     {{- with .Values.monitoring.labels }}
@@ -21,7 +21,7 @@ spec:
         credentials: {name: {{ include "muster.tokensSecret" . }}, key: metrics.token}
       {{- if .Values.tls.admin }}
       tlsConfig:
-        serverName: {{ .Release.Name }}.{{ .Release.Namespace }}.svc
+        serverName: {{ include "muster.fullname" . }}.{{ .Release.Namespace }}.svc
         ca:
           secret: {name: {{ .Values.tls.secret }}, key: ca.crt}
       {{- end }}
@@ -38,7 +38,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: {{ $.Release.Name }}
+  name: {{ include "muster.fullname" $ }}
   labels:
     {{- include "muster.labels" $ | nindent 4 }}
     {{- with $.Values.monitoring.labels }}

@@ -4,7 +4,7 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.fullname" . }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 spec:
   podSelector:
@@ -25,4 +25,8 @@ spec:
         {{- end }}
       ports:
         - {port: {{ int $ports.admin }}}
+    # `helm test` dials a job's port too.
+    - from:
+        - podSelector:
+            matchLabels: {{- include "muster.hookSelector" (dict "root" . "hook" "test") | nindent 14 }}
 {{- end }}

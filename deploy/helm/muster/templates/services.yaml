@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.fullname" . }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 spec:
   selector: {{- include "muster.selector" . | nindent 4 }}
@@ -15,7 +15,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-pods
+  name: {{ include "muster.fullname" . }}-pods
   labels:
     {{- include "muster.labels" . | nindent 4 }}
     app.kubernetes.io/component: pods

@@ -1,26 +1,29 @@
+{{- /* Earlier charts did not shorten the name. Their pods then started only if the revision's hash was short. */}}
+{{- $unshortened := include "muster.fullname" . }}
+{{- if and (ne $unshortened (include "muster.statefulSet" .)) (lookup "apps/v1" "StatefulSet" .Release.Namespace $unshortened) }}
+  {{- fail (printf "the StatefulSet needs a shorter name, and must not run beside the old one. First drain and remove that: kubectl -n %s delete --cascade=foreground statefulset %s" .Release.Namespace $unshortened) }}
+{{- end -}}
 # Not a Deployment, which would start a lone server's replacement while it drains: the nodes of one
 # launch could then reach different servers.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "muster.statefulSet" . }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 spec:
   replicas: {{ int .Values.replicas }}
-  serviceName: {{ .Release.Name }}-pods
+  serviceName: {{ include "muster.fullname" . }}-pods
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{- include "muster.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "muster.labels" . | nindent 8 }}
+      labels: {{- include "muster.podLabels" . | fromYaml | merge (include "muster.labels" . | fromYaml) | toYaml | nindent 8 }}
       annotations:
         checksum/settings: {{ include "muster.settings" . | sha256sum | quote }}
-        # The autoscaler would not wait for the drain.
-        cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- /* The autoscaler would not wait for the drain. */}}
+        {{- $stay := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" }}
+        {{- merge (dict) (.Values.podAnnotations | default dict) $stay | toYaml | nindent 8 }}
     spec:
       # A minute beyond the drain, to stop cleanly. Another node uses the journals only after that.
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 60 }}
@@ -61,7 +64,7 @@ spec:
           projected:
             defaultMode: 288 # 0440
             sources:
-              - configMap: {name: {{ .Release.Name }}}
+              - configMap: {name: {{ include "muster.fullname" . }}}
               - secret: {name: {{ include "muster.tokensSecret" . }}}
               {{- with .Values.tls.secret }}
               - secret: {name: {{ . }}}
@@ -74,6 +77,9 @@ spec:
           emptyDir: {}
           {{- end }}
       affinity:
+        {{- with .Values.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -81,3 +87,4 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{- include "muster.selector" . | nindent 20 }}
+        {{- end }}
