@@ -1,5 +1,5 @@
-# Four nodes of eight GPUs. The pods find each other through the server, so none needs a Service or
-# a stable name.
+# Two nodes of eight GPUs. The pods find each other through the server, so none needs a Service or
+# a stable name. The labels used here need Kubernetes 1.27 or later.
 #
 # The image needs PyTorch and the muster-rendezvous wheel. Muster unpacks its Python shim into
 # ~/.cache or /tmp, so with readOnlyRootFilesystem, mount an emptyDir on one of them.
@@ -12,8 +12,8 @@ metadata:
   name: train-7
 spec:
   completionMode: Indexed
-  completions: 4
-  parallelism: 4
+  completions: 2
+  parallelism: 2
   backoffLimit: 3
   template:
     metadata:
@@ -31,7 +31,7 @@ spec:
             # If it hangs: muster why train-7
             - --rdzv-id=$(JOB_NAME)
             - --local-addr=$(POD_IP)
-            - --nnodes=4
+            - --nnodes=2
             - --nproc-per-node=8
             - --max-restarts=3
             - train.py
@@ -50,6 +50,10 @@ spec:
             - name: MUSTER_LAUNCH_ID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
+            # Gives the nodes their order, and lets `muster why` say which one is missing.
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
             # MASTER_ADDR is rank 0's pod, whose host name the others cannot resolve.
             - name: POD_IP
               valueFrom:
