@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 import time
@@ -11,11 +12,17 @@ from pathlib import Path
 
 from harness import environments
 from harness.processes import DIE_WITH_PARENT, PATIENCE_SECONDS, binary
+from harness.sandbox import DEPLOY
 
 # Each cluster has a network to itself, with no route out.
 HOSTS = {"ctl": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12", "store": "10.77.0.20"}
 SERVER = "store:29501"
 TOKEN_FILE = "/etc/muster/vision.token"
+CLIENT_SETTINGS = "/etc/muster/client.toml"
+PROLOG = "/etc/slurm/muster-prolog"
+# What /usr/bin/muster links to.
+INSTALLED = "/var/spool/muster"
+SERVERS_PID = "/var/spool/musterd.pid"
 
 NEEDS = "Slurm's tests need root, with the right to make namespaces, overlay mounts and bridges"
 FAILURES = {"FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "TIMEOUT"}
@@ -27,14 +34,16 @@ class Slurm(contextlib.ExitStack):
     """A context manager whose exit ends every daemon, job, mount and network of the cluster.
 
     Commands run in `home`, which all hosts share. They have `muster` and pytest's own `python`
-    and `torchrun` on PATH, the server's address, and with `tenants` a tenant's token.
+    and `torchrun` on PATH, the server's address, and with `tenants` a tenant's token. With
+    `prolog` the cluster is set up as docs/operating/slurm.md says, and they have neither variable.
     """
 
-    def __init__(self, directory, tenants=False):
+    def __init__(self, directory, tenants=False, prolog=False):
         super().__init__()
         self.home = directory / "home"
         self._logs = directory / "logs"
         self._tenants = tenants
+        self._prolog = prolog
         programs = [binary("muster").parent, Path(sys.executable).parent]
         # Nothing is inherited: the developer's shell may belong to another Slurm, or Muster.
         self._variables = {
@@ -52,7 +61,10 @@ class Slurm(contextlib.ExitStack):
         self.callback(self._print_output)
         try:
             self._start_slurm()
-            self._start_musterd()
+            self._configure_musterd()
+            self.start_server()
+            if self._prolog:
+                self._install_prolog()
         except BaseException:
             self.close()
             raise
@@ -114,6 +126,40 @@ class Slurm(contextlib.ExitStack):
         jobs = json.loads(self.run("muster", "job", "list", "--ended", "--json"))["jobs"]
         return [job for job in jobs if job["kind"] == "leased" and job["state"] == state]
 
+    def output(self, job):
+        """So far. The file is made when the job starts."""
+        file = self.home / f"slurm-{job}.out"
+        return file.read_text() if file.exists() else ""
+
+    def connections_accepted(self):
+        """By the server's host, so far."""
+        lines = self.run("grep", "^Tcp:", "/proc/net/snmp", host="store").splitlines()
+        return int(dict(zip(*map(str.split, lines), strict=True))["PassiveOpens"])
+
+    def drop_packets_to(self, host):
+        """From now on, that host gets no answer from the server's."""
+        self.run("ip", "route", "add", "blackhole", HOSTS[host], host="store")
+
+    def kill_server(self):
+        self.run("sh", "-c", f"kill -KILL $(cat {SERVERS_PID})")
+        self._server.wait()
+
+    def start_server(self):
+        log = self._logs / "musterd.log"
+        musterd = [binary("musterd"), "--config=/etc/muster/musterd.toml", "--log-format=json"]
+        noting_pid = ["sh", "-c", f'echo $$ >{SERVERS_PID}; exec "$@"', "sh"]
+        command = self._on("store", *noting_pid, "env", "-i", *musterd)
+        with open(log, "w") as errors:
+            self._server = subprocess.Popen(command, stderr=errors)
+        self.callback(self._server.wait)
+        self.callback(self._namespaces.stdin.close)
+
+        def ready():
+            assert self._server.poll() is None, f"musterd did not start:\n{log.read_text()}"
+            return '"ready"' in log.read_text()
+
+        self.eventually(ready, "musterd to start")
+
     def _on(self, host, *command):
         ours = f"/proc/{self._namespaces.pid}/ns"
         hosts = self.path("/var/spool/hosts")
@@ -127,10 +173,12 @@ class Slurm(contextlib.ExitStack):
         unshare = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
         script = [Path(__file__).with_name("slurm-cluster"), environments.install("slurm")]
         hosts = [f"{name}={address}" for name, address in HOSTS.items()]
+        variables = {name: self._variables[name] for name in ["HOME", "PATH"]}
+        variables["MORE_SETTINGS"] = f"TaskProlog={PROLOG}" if self._prolog else ""
         with open(self._logs / "cluster.log", "w") as log:
             self._namespaces = subprocess.Popen(
                 [*DIE_WITH_PARENT, *unshare, *script, self._logs, *hosts],
-                env={name: self._variables[name] for name in ["HOME", "PATH"]},
+                env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -143,7 +191,7 @@ class Slurm(contextlib.ExitStack):
             logs = "".join(f"{log.name}:\n{log.read_text()}" for log in self._logs.iterdir())
             raise AssertionError(f"Slurm did not start. {NEEDS}.\n{logs}")
 
-    def _start_musterd(self):
+    def _configure_musterd(self):
         settings = f'admin = "{HOSTS["store"]}:29501"\njob_address = "{HOSTS["store"]}"\n'
         if self._tenants:
             self.path(TOKEN_FILE).touch(0o600)
@@ -153,18 +201,14 @@ class Slurm(contextlib.ExitStack):
         else:
             settings += "allow_open_admin = true\n"
         self.path("/etc/muster/musterd.toml").write_text(settings)
-        log = self._logs / "musterd.log"
-        musterd = [binary("musterd"), "--config=/etc/muster/musterd.toml", "--log-format=json"]
-        with open(log, "w") as errors:
-            server = subprocess.Popen(self._on("store", "env", "-i", *musterd), stderr=errors)
-        self.callback(server.wait)
-        self.callback(self._namespaces.stdin.close)
 
-        def ready():
-            assert server.poll() is None, f"musterd did not start:\n{log.read_text()}"
-            return '"ready"' in log.read_text()
-
-        self.eventually(ready, "musterd to start")
+    def _install_prolog(self):
+        self.path(INSTALLED).symlink_to(binary("muster"))
+        shutil.copy(DEPLOY / "slurm/task-prolog", self.path(PROLOG))
+        settings = f'server = "{self._variables.pop("MUSTER_SERVER")}"\n'
+        if token_file := self._variables.pop("MUSTER_TOKEN_FILE", None):
+            settings += f'token_file = "{token_file}"\n'
+        self.path(CLIENT_SETTINGS).write_text(settings)
 
     def _print_output(self):
         """pytest shows this if the test fails."""

@@ -87,6 +87,10 @@ Examples:
   source <(muster completions bash)
   muster completions fish > ~/.config/fish/completions/muster.fish";
 
+const PROLOG_NOTES: &str = "\
+It never contacts the server, and prints nothing if MUSTER_AUTO is 0. Slurm should run it through
+deploy/slurm/task-prolog, which cannot fail a task: see docs/operating/slurm.md.";
+
 const PROTOCOLS: [&str; 10] = [
     "auto",
     "pytorch",
@@ -187,6 +191,9 @@ pub enum Command {
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
+    /// For Slurm's TaskProlog: print the variables that put a task's PyTorch on Muster
+    #[command(after_help = PROLOG_NOTES)]
+    Prolog,
     /// Internal: how the Python package holds a job
     #[command(hide = true)]
     Hold(HoldArgs),
@@ -327,6 +334,12 @@ pub struct HoldArgs {
     /// For the workers of one of its rounds
     #[arg(long, group = "holder")]
     pub round: bool,
+    /// Under Slurm's prolog: for a process that is about to host or dial a stock store
+    #[arg(long, group = "holder", requires_all = ["master_host", "master_port"])]
+    pub in_place: bool,
+    /// That process's rank. Without one it is torchrun's agent
+    #[arg(long, requires = "in_place")]
+    pub rank: Option<u32>,
     /// Join this attempt or fail
     #[arg(long, value_name = "ID")]
     pub attempt: Option<String>,

@@ -60,6 +60,7 @@ pub fn main() -> ExitCode {
         Command::Upgrade { force, format } => {
             api().and_then(|api| upgrade::upgrade(&api, force, format)).and_then(print)
         }
+        Command::Prolog => run::prolog(&variables).and_then(print),
         Command::Hold(args) => run::hold(&args, api(), &variables),
         Command::Relay { serve } => relay::serve(&serve, api(), &variables),
         Command::Completions { shell } => print(completions(shell)),

@@ -1,4 +1,4 @@
-"""Python runs this at start-up, because `muster run` has put its folder on PYTHONPATH.
+"""Python runs this at start-up, because `muster run` or `muster prolog` has put it on PYTHONPATH.
 
 It waits for PyTorch to be imported, and runs the `sitecustomize` that it hides. Any Python may
 load it, even Python 2, so it keeps to what all of them can parse, and imports nothing heavy.
@@ -23,7 +23,9 @@ def _install(name):  # type: (str) -> None
         if __import__("torch.distributed", fromlist=["is_available"]).is_available():
             __import__(_HOOKS[name], fromlist=["install"]).install()
     except Exception as error:
-        sys.stderr.write("muster: " + name + " is left as it is: " + repr(error) + "\n")
+        # Under the prolog alone nobody has asked for Muster, and the program may never need it.
+        if "MUSTER_LAUNCH" in os.environ or "MUSTER_PROLOG" not in os.environ:
+            sys.stderr.write("muster: " + name + " is left as it is: " + repr(error) + "\n")
 
 
 class _Loader(object):

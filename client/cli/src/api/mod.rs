@@ -179,6 +179,11 @@ impl Api {
         Self { timeout: timeout.min(self.timeout), retry_for: Some(Duration::ZERO), ..self.clone() }
     }
 
+    /// The same, which retries for as long as the user said, or else for `default`.
+    pub fn with_patience(&self, default: Duration) -> Self {
+        Self { retry_for: Some(self.patience(default)), ..self.clone() }
+    }
+
     /// How long a relay tries to get its link back.
     pub fn resume_for(&self) -> Duration {
         self.resume_for

@@ -20,7 +20,7 @@ use super::description::{Address, Description};
 use super::launcher::Launcher;
 use super::plan::Plan;
 use super::position::Position;
-use super::{exports, host, names, route};
+use super::{exports, host, in_place, names, route};
 use crate::api::{Api, JobRequest, LaunchRequest, Target};
 use crate::arguments::HoldArgs;
 use crate::failure::{Failure, Kind};
@@ -53,9 +53,13 @@ pub fn hold(
     variables: &Variables,
 ) -> Result<ExitCode, Failure> {
     let requests = read_requests()?;
-    let joined = api.and_then(|api| Ok((join(args, &api, variables)?, api)));
+    let joined = match args.in_place {
+        true => in_place::join(args, api, variables),
+        false => api.and_then(|api| Ok(Some((join(args, &api, variables)?, api)))),
+    };
     let ((launcher, facts), api) = match joined {
-        Ok(joined) => joined,
+        Ok(Some(joined)) => joined,
+        Ok(None) => return answer(Ok(Value::Null)).map(|()| ExitCode::SUCCESS),
         Err(failure) => return answer(Err(failure)).map(|()| ExitCode::FAILURE),
     };
     IS_HOLDING.store(true, SeqCst);
@@ -90,6 +94,10 @@ pub fn hold(
                 answer(is_late(&api, &launcher, nodes_max).map(Value::from))?
             }
         }
+    }
+    // Stock's port closes with its host, though other ranks of this node may keep the relay.
+    if let Some(master) = launcher.master.as_ref().filter(|_| args.in_place) {
+        launcher.relay.stop_listening(master.port);
     }
     launcher.leave(&api, status);
     Ok(ExitCode::SUCCESS)

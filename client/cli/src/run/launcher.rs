@@ -121,6 +121,9 @@ impl Launcher {
         let mut verdict = Ok(());
         let joined = linked.join(join, |delay| {
             verdict = match delay {
+                Delay::Taken { has_succeeded: true } if plan.is_for_one_attempt => {
+                    Err(Kind::Conflict.because(format!("rank {rank} has finished in {name}")))
+                }
                 Delay::Taken { has_succeeded } => {
                     let cause = format!(
                         "the job {name} is running and has a rank {rank} already; end it, or use \
@@ -179,15 +182,9 @@ fn master(plan: &Plan, relay: &Joined) -> Option<Address> {
 /// Learns the job from the relay that listens where stock PyTorch's store would.
 fn ask(address: &Address, plan: &Plan, waiting: &mut Waiting) -> Result<WantedJob, Failure> {
     let Address { host, port } = address;
-    let ask_at = |address| {
-        let socket = TcpStream::connect_timeout(&address, ASK_TIMEOUT).ok()?;
-        socket.set_read_timeout(Some(ASK_TIMEOUT)).ok()?;
-        plan.wanted.with_identity(&driver::ask_which_job(socket).ok()??)
-    };
-    let mut pause = ASK_PAUSE_FIRST;
+    let mut pause = Pause::default();
     loop {
-        let addresses = (host.trim_matches(['[', ']']), *port).to_socket_addrs();
-        if let Some(wanted) = addresses.into_iter().flatten().find_map(ask_at) {
+        if let Some(wanted) = answers_at(address, &plan.wanted).flatten().next() {
             return Ok(wanted);
         }
         let cause = format!(
@@ -195,7 +192,27 @@ fn ask(address: &Address, plan: &Plan, waiting: &mut Waiting) -> Result<WantedJo
              run`, or has finished"
         );
         waiting.goes_on(&cause, WAIT_OF_NOTE, plan.patience)?;
-        thread::sleep(pause);
-        pause = ASK_PAUSE_MAX.min(pause + pause / 8);
+        pause.take();
+    }
+}
+
+/// One from each of the host's addresses at which something listens. `None` if that is no relay.
+pub fn answers_at(address: &Address, own: &WantedJob) -> impl Iterator<Item = Option<WantedJob>> {
+    let addresses = (address.host.trim_matches(['[', ']']), address.port).to_socket_addrs();
+    let dial = |address| TcpStream::connect_timeout(&address, ASK_TIMEOUT).ok();
+    addresses.into_iter().flatten().filter_map(dial).map(|socket| {
+        socket.set_read_timeout(Some(ASK_TIMEOUT)).ok()?;
+        own.with_identity(&driver::ask_which_job(socket).ok()??)
+    })
+}
+
+/// Between two askings. It grows.
+#[derive(Default)]
+pub struct Pause(Duration);
+
+impl Pause {
+    pub fn take(&mut self) {
+        self.0 = (self.0 + self.0 / 8).clamp(ASK_PAUSE_FIRST, ASK_PAUSE_MAX);
+        thread::sleep(self.0);
     }
 }

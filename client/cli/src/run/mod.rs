@@ -9,6 +9,7 @@ mod exports;
 mod fan_out;
 mod hold;
 mod host;
+mod in_place;
 mod launcher;
 mod names;
 mod paddle;
@@ -16,6 +17,7 @@ mod plan;
 #[cfg(test)]
 mod plan_tests;
 mod position;
+mod prolog;
 mod route;
 mod scheduler;
 mod shim;
@@ -39,6 +41,7 @@ pub use hold::hold;
 use launcher::Launcher;
 pub use names::unique;
 use plan::{Decision, Plan};
+pub use prolog::prolog;
 
 /// How long a job may go without a client before its launcher says so.
 const UNREACHED_OF_NOTE: Duration = Duration::from_secs(60);
@@ -67,7 +70,8 @@ pub fn run(launch: &RunArgs, api: Api, variables: &Variables) -> Result<ExitCode
         Ok(joined) => joined,
         Err(why) => {
             terminal::tell(format_args!("the command runs without Muster: {why}"));
-            let command = with(command, [dropped, vec![unset(description::VARIABLE)]].concat());
+            let ours = [unset(description::VARIABLE)].into_iter().chain(prolog::undo(variables));
+            let command = with(command, [dropped, ours.collect()].concat());
             return supervisor.run(command, stops_its_workers).map(child::end_as);
         }
     };

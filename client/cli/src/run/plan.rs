@@ -48,6 +48,8 @@ pub struct Plan {
     pub fans_out: bool,
     /// Its ranks may be started by something that knows nothing of Muster.
     pub is_for_any_command: bool,
+    /// If the rank has finished in this job already, fail as a conflict and wait for no relaunch.
+    pub is_for_one_attempt: bool,
 }
 
 pub enum Decision {
@@ -240,6 +242,7 @@ impl Plan {
                 is_agent: false,
             },
             command_rank: position.rank.filter(|_| !starts_ranks),
+            rank_pid: None,
             is_direct: false,
             master: self.master_role(rank, position.has_peers()),
         };

@@ -30,6 +30,8 @@ const FILES: &[(&str, &str)] = files!(
         "muster_rendezvous/_names.py",
         "muster_rendezvous/_shim/__init__.py",
         "muster_rendezvous/_shim/accelerate.py",
+        "muster_rendezvous/_shim/in_place.py",
+        "muster_rendezvous/_shim/redirect.py",
         "muster_rendezvous/_shim/stores.py",
         "muster_rendezvous/_shim/torchrun.py",
         "muster_rendezvous/_store.py",
@@ -51,17 +53,23 @@ const MARKER: &str = "muster-shim";
 
 /// The user's, with our folder in front. `None` if there is nowhere to put the folder.
 pub fn python_path(variables: &Variables) -> Option<OsString> {
-    let user = rustix::process::geteuid().as_raw();
+    let temporary = env::temp_dir().join(format!("muster-{}", rustix::process::geteuid().as_raw()));
     // A home comes first, because other nodes and containers tend to see it too.
-    let cache = variables.get("XDG_CACHE_HOME").map(PathBuf::from);
-    let cache = cache.or_else(|| Some(variables.home()?.join(".cache")));
-    let parents =
-        [cache.map(|it| it.join("muster")), Some(env::temp_dir().join(format!("muster-{user}")))];
-    let folder = parents.into_iter().flatten().find_map(|parent| unpack(&parent, user).ok());
-    let Some(folder) = folder else {
+    python_path_at_home(variables).or_else(|| python_path_in(&temporary, variables)).or_else(|| {
         terminal::warn("neither ~/.cache nor TMPDIR can be written to, so Python gets no shim");
-        return None;
-    };
+        None
+    })
+}
+
+/// For a path that other nodes will inherit: there, a folder in TMPDIR could be another user's.
+pub fn python_path_at_home(variables: &Variables) -> Option<OsString> {
+    let cache = variables.get("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache.or_else(|| Some(variables.home()?.join(".cache")))?;
+    python_path_in(&cache.join("muster"), variables)
+}
+
+fn python_path_in(parent: &Path, variables: &Variables) -> Option<OsString> {
+    let folder = unpack(parent, rustix::process::geteuid().as_raw()).ok()?;
     let theirs = variables.get("PYTHONPATH").into_iter().flat_map(env::split_paths);
     env::join_paths([folder.clone()].into_iter().chain(theirs.filter(|it| *it != folder))).ok()
 }

@@ -14,8 +14,8 @@ from importlib import metadata
 from typing import Any
 
 from ._environment import variable
-from ._errors import MusterError, UnreachableError
-from ._launcher import Launcher
+from ._errors import MusterError, NoJobError, UnreachableError
+from ._launcher import PROLOG, Launcher
 
 # Long enough to sit out a storm of launchers, or a server that is still starting.
 _PATIENCE_SECONDS = 60
@@ -27,9 +27,10 @@ _holds: weakref.WeakSet[Hold] = weakref.WeakSet()
 
 
 def find_muster() -> str | None:
-    """The launcher's own, or else this wheel's, or else the one on PATH."""
+    """The launcher's own or the prolog's, or else this wheel's, or else the one on PATH."""
     launcher = Launcher.find()
-    if launcher and (found := shutil.which(launcher.fields["command"])):
+    command = launcher.fields["command"] if launcher else variable(PROLOG)
+    if command and (found := shutil.which(command)):
         return str(found)
     with contextlib.suppress(metadata.PackageNotFoundError):
         for file in metadata.files("muster-rendezvous") or ():
@@ -90,12 +91,14 @@ class Hold:
         atexit.register(self.release)
         try:
             self.facts: dict[str, Any] = self._answer()
+            if self.facts is None:
+                raise NoJobError
         except BaseException:
             self.release()
             raise
         self.name: str = self.facts["name"]
         # What a launcher would put in its command's environment.
-        self.exports: dict[str, str | None] = self.facts["exports"]
+        self.exports: dict[str, str | None] = self.facts.get("exports", {})
 
     def tell(self, **request: object) -> None:
         # If the holder was killed, the relay stays for as long as it has ranks.

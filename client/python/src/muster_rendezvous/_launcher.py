@@ -13,6 +13,9 @@ from typing import Any
 
 from ._environment import variable
 
+# From Slurm's prolog: the path of its `muster`. Once it is emptied, all is left to stock PyTorch.
+PROLOG = "MUSTER_PROLOG"
+
 # A store client's VALIDATE and PING. They count as a visit, and touch no key.
 _VISIT = bytes.fromhex("00cef7853c0d00000000")
 _VISIT_SECONDS = 5
@@ -78,6 +81,10 @@ class Launcher:
         with contextlib.suppress(OSError):
             marker.bind(f"\0muster-told/{self.fields['launcher']}")
             tell(text)
+
+
+def is_under_prolog_alone() -> bool:
+    return PROLOG in os.environ and not Launcher.find()
 
 
 def tell(text: str) -> None:

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::host_name;
 
 /// It is in the socket's name, so builds that differ in it run a relay each.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// The job's description fits, with all its networks.
 pub const LINE_BYTES_MAX: usize = 128 << 10;
@@ -27,6 +27,8 @@ pub struct JoinRequest {
     pub claim: Claim,
     /// The rank that its command is, as opposed to a node's.
     pub command_rank: Option<u32>,
+    /// That rank's process, if it is not below the launcher's.
+    pub rank_pid: Option<u32>,
     /// Its ranks dial the server, where the relay cannot see them.
     pub is_direct: bool,
     pub master: MasterRole,
@@ -53,6 +55,8 @@ pub enum Request {
     Hosts(Vec<IpAddr>),
     /// It holds the job for torchrun's agent, which now waits for this round, or for none.
     Awaits(Option<AwaitedRound>),
+    /// On this port, or on any. Answered by [`Answer::Listening`].
+    Listen(Option<u16>),
     /// Answered by [`Answer::Stopped`].
     StopListening(u16),
     /// With the command's status, or minus its signal.
@@ -71,6 +75,8 @@ pub enum Answer {
         relay: SocketAddrV4,
         master: Option<Master>,
     },
+    /// With the port, or why it cannot be had.
+    Listening(Result<u16, String>),
     Stopped,
     /// This relay's attempt of the job is over, so start another relay.
     Again,

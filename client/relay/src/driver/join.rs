@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -64,6 +65,8 @@ pub struct Joined {
     pub master: Option<Master>,
     socket: UnixStream,
     report: fn(&str),
+    /// Where the relay listens for other hosts on our behalf.
+    public_port: Arc<OnceLock<u16>>,
     /// Dropping it ends the watching thread's stand-in.
     _leaving: Sender<()>,
     /// Disconnected once the relay has let us go, or failed.
@@ -162,7 +165,9 @@ impl Linked {
             }
         };
         socket.set_read_timeout(None)?;
-        let public_port = master.as_ref().filter(|_| listens).map(|master| master.port);
+        let opened = master.as_ref().filter(|_| listens).map(|master| master.port);
+        let public_port = Arc::new(opened.map_or_else(OnceLock::new, OnceLock::from));
+        let stand_ins_port = public_port.clone();
         let ((_leaving, left), (watching, answers)) = (mpsc::channel(), mpsc::channel());
         thread::Builder::new().spawn(move || {
             let failure = loop {
@@ -177,9 +182,9 @@ impl Linked {
                 _ => report("this node's relay has died, so its ranks have lost their store"),
             }
             drop(watching);
-            stand_in::serve(address, public_port, &left);
+            stand_in::serve(address, stand_ins_port.get().copied(), &left);
         })?;
-        Ok(Joined { address, master, socket, report, _leaving, answers })
+        Ok(Joined { address, master, socket, report, public_port, _leaving, answers })
     }
 }
 
@@ -199,6 +204,15 @@ impl Joined {
     /// Tells `muster why` of the round for which torchrun's agent needs more nodes, if any.
     pub fn awaits(&self, round: Option<AwaitedRound>) {
         control::say(&self.socket, &Request::Awaits(round));
+    }
+
+    /// For a launcher that wants no caller before it has joined. With no port given, any will do.
+    pub fn listen(&self, port: Option<u16>) -> Result<u16, String> {
+        control::say(&self.socket, &Request::Listen(port));
+        match self.answers.recv() {
+            Ok(Answer::Listening(opened)) => opened.inspect(|&it| _ = self.public_port.set(it)),
+            _ => Err("the relay has gone".into()),
+        }
     }
 
     pub fn stop_listening(&self, port: u16) {

@@ -198,6 +198,7 @@ impl Launchers {
         for request in launcher.read() {
             match (request, launcher.stage) {
                 (Request::Join(join), Stage::New) => {
+                    launcher.pid = join.rank_pid.unwrap_or(launcher.pid);
                     launcher.join = join;
                     launcher.stage = Stage::Claiming { asks: 0, at: Some(now) };
                 }
@@ -212,6 +213,10 @@ impl Launchers {
                     self.awaited_rounds.insert(key, (round, now));
                 }
                 (Request::Awaits(_), _) => _ = self.awaited_rounds.remove(&key),
+                (Request::Listen(port), Stage::Running) => {
+                    let opened = public.open(port).map_err(|error| error.to_string());
+                    say(&launcher.socket, &Answer::Listening(opened));
+                }
                 (Request::StopListening(port), Stage::Running) => {
                     public.close(port);
                     say(&launcher.socket, &Answer::Stopped);

@@ -73,6 +73,8 @@ pub fn listen(port: u16) -> io::Result<net::TcpListener> {
 /// The identity that the relay at the other end was given. `None` if something else listens there.
 pub fn ask_which_job(mut socket: net::TcpStream) -> io::Result<Option<String>> {
     socket.write_all(WHICH_JOB)?;
+    // PyTorch's own server would wait for more.
+    socket.shutdown(net::Shutdown::Write)?;
     let mut line = Vec::new();
     BufReader::new(socket.take(ANSWER_BYTES_MAX)).read_until(b'\n', &mut line)?;
     let line = String::from_utf8_lossy(&line);

@@ -15,57 +15,35 @@ import torch.distributed as dist
 
 from .._environment import environment
 from .._generations import Group
-from .._launcher import Launcher, tell
+from .._launcher import Launcher, is_under_prolog_alone, tell
 from .._writes import confirm_writes
+from . import in_place
+from .redirect import Address, redirect
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 # Set once a process has met through Muster, so that its children's side groups draw no notice.
 _HAS_MET = "MUSTER_HAS_MET"
-_PARAMETERS = ("host_name", "port", "world_size", "is_master")
 
 
 def install() -> None:
+    if is_under_prolog_alone():
+        return in_place.install_for_ranks()
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
     rendezvous._create_c10d_store = _Inits(rendezvous._create_c10d_store).create_store
     if Launcher.find():
-        _redirect(dist.TCPStore)
+        redirect(_route)
         confirm_writes()
 
 
-def _redirect(kind: Any) -> None:  # noqa: ANN401
-    """Makes every store at the launch's address a client of the relay, even a would-be server."""
-    connect, host_of, port_of = kind.__init__, kind.host.fget, kind.port.fget
-    asked_for: dict[tuple[str, int], tuple[str, int]] = {}
-
-    @functools.wraps(connect)
-    def redirected(store: object, *arguments: object, **options: Any) -> None:  # noqa: ANN401
-        given = {**dict(zip(_PARAMETERS, arguments)), **options}
-        launcher, host, port = Launcher.find(), given.get("host_name"), given.get("port")
-        is_named = isinstance(host, str) and isinstance(port, int)
-        if launcher and is_named and launcher.serves(given["host_name"], given["port"]):
-            address = launcher.relay or launcher.master
-            assert address
-            asked_for[address] = given["host_name"], given["port"]
-            given.update(host_name=address[0], port=address[1], is_master=False)
-            if len(arguments) > len(_PARAMETERS):
-                arguments = (*map(given.pop, _PARAMETERS), *arguments[len(_PARAMETERS) :])
-            else:
-                arguments = ()
-            options = {name: it for name, it in given.items() if not _is_dropped(name, launcher)}
-        connect(store, *arguments, **options)
-
-    def address_of(store: object) -> tuple[str, int]:
-        """A program may pass this on to another node."""
-        dialled = host_of(store), port_of(store)
-        return asked_for.get(dialled, dialled)
-
-    kind.__init__ = redirected
-    kind.host = property(lambda store: address_of(store)[0])
-    kind.port = property(lambda store: address_of(store)[1])
-
-
-def _is_dropped(option: str, launcher: Launcher) -> bool:
-    return option.startswith("tls_") and bool(launcher.fields["is_relayed"])
+def _route(given: dict[str, Any]) -> Address | None:
+    """Every store at the launch's address is a client of the relay, even a would-be server."""
+    launcher = Launcher.find()
+    if not (launcher and launcher.serves(given["host_name"], given["port"])):
+        return None
+    if launcher.fields["is_relayed"]:
+        for option in [name for name in given if name.startswith("tls_")]:
+            del given[option]
+    return launcher.relay or launcher.master
 
 
 class _Inits:

@@ -17,8 +17,9 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from .._entry_point import handler_factory
 from .._environment import environment
 from .._hold import find_muster
-from .._launcher import Launcher, tell
+from .._launcher import Launcher, is_under_prolog_alone, tell
 from .._torchrun.flags import REPLACES, stated_flags
+from . import in_place
 
 # From here on, torchrun takes its workers' address from the back end.
 _BACKEND_RELEASE_MIN = (2, 6)
@@ -26,6 +27,8 @@ _STOCK_PORT = 29500
 
 
 def install() -> None:
+    if is_under_prolog_alone():
+        return in_place.install_for_agents()
     api: Any = sys.modules["torch.distributed.launcher.api"]
     launch_agent = api.launch_agent
 
@@ -96,7 +99,12 @@ def _adapt(config: Any, launcher: Launcher) -> contextlib.AbstractContextManager
         f"torchrun runs without Muster, since {obstacle}. To go through it, start each node with "
         "`muster run --job NAME`, and give torchrun --nnodes and --node-rank but no address"
     )
-    return environment(MUSTER_LAUNCH=None, MUSTER_HAS_MET="0", TORCHELASTIC_USE_AGENT_STORE=None)
+    return environment(
+        MUSTER_LAUNCH=None,
+        MUSTER_PROLOG=None,
+        MUSTER_HAS_MET="0",
+        TORCHELASTIC_USE_AGENT_STORE=None,
+    )
 
 
 def _obstacle(backend: str) -> str | None:
