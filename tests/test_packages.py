@@ -18,6 +18,7 @@ from harness.sandbox import DEPLOY
 # Paths that the manual names.
 OF_THE_NODE = {
     "usr/bin/muster",
+    "usr/libexec/muster/task-prolog",
     "usr/share/bash-completion/completions/muster",
     "usr/share/doc/muster/docs/operating/install.md",
     "usr/share/doc/muster/examples/client.toml",

@@ -36,6 +36,7 @@ NODE = Package(
         "usr/share/doc/muster/docs": "docs",
         # client.toml among them. In /etc it would clash with the one that a site gives its nodes.
         "usr/share/doc/muster/examples": "deploy/examples",
+        "usr/libexec/muster/task-prolog": "deploy/slurm/task-prolog",
     },
 )
 

@@ -19,6 +19,11 @@ def init(**options):
     dist.init_process_group("gloo", timeout=TIMEOUT, **options)
 
 
+def await_file(name):
+    while not Path(name).exists():
+        time.sleep(0.1)
+
+
 def report(name):
     """Each rank counts itself in the store, so a count above the world's size shows shared keys."""
     store = dist.distributed_c10d._get_default_store()
@@ -56,8 +61,10 @@ def twice(name):
     read_slurm()
     init()
     report(f"{name}-first")
-    time.sleep(0 if dist.get_rank() == 0 else 1)
+    if dist.get_rank() != 0:
+        await_file("destroyed")
     dist.destroy_process_group()
+    Path("destroyed").touch()
     plain(name)
 
 
@@ -111,8 +118,7 @@ def checkpoints(name):
 def trains(name):
     init()
     report(name)
-    while not Path("go").exists():
-        time.sleep(0.1)
+    await_file("go")
     dist.barrier()
     dist.destroy_process_group()
 

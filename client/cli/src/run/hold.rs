@@ -55,9 +55,12 @@ pub fn hold(
     let requests = read_requests()?;
     let joined = match args.in_place {
         true => in_place::join(args, api, variables),
-        false => api.and_then(|api| Ok(Some((join(args, &api, variables)?, api)))),
+        false => api.and_then(|api| {
+            let (launcher, facts) = join(args, &api, variables)?;
+            Ok(Some((launcher, facts, api)))
+        }),
     };
-    let ((launcher, facts), api) = match joined {
+    let (launcher, facts, api) = match joined {
         Ok(Some(joined)) => joined,
         Ok(None) => return answer(Ok(Value::Null)).map(|()| ExitCode::SUCCESS),
         Err(failure) => return answer(Err(failure)).map(|()| ExitCode::FAILURE),

@@ -35,7 +35,7 @@ pub fn join(
     args: &HoldArgs,
     api: Result<Api, Failure>,
     variables: &Variables,
-) -> Result<Option<((Launcher, Value), Api)>, Failure> {
+) -> Result<Option<(Launcher, Value, Api)>, Failure> {
     let address = args.master_host.clone().zip(args.master_port);
     let Some(address) = address.map(|(host, port)| Address { host, port }) else { return Ok(None) };
     let mut plan = plan(args, &Context::of(variables)?);
@@ -69,7 +69,7 @@ pub fn join(
     let relay = launcher.relay.address;
     let facts =
         json!({"name": launcher.job.name, "address": (relay.ip(), relay.port()), "port": port});
-    Ok(Some(((launcher, facts), api)))
+    Ok(Some((launcher, facts, api)))
 }
 
 fn plan(args: &HoldArgs, context: &Context) -> Plan {
