@@ -28,7 +28,6 @@ NODES = ["node0", "node1"]
 SERVER = "store:29501"
 OPEN = ["--admin=0.0.0.0:29501", "--job-address=0.0.0.0"]
 TORCHRUN = ["-m", "torch.distributed.run", "--nnodes=2"]
-C10D = ["--rdzv-backend=c10d", "--rdzv-endpoint=node0:1234"]
 
 
 def target():
@@ -113,14 +112,19 @@ def serve(hosts, *musterd):
     server.until(lambda: '"message":"ready"' in server.errors, "musterd is ready")
 
 
-def run_job(hosts, muster, *launch, **variables):
+def run_job(hosts, muster, *torchrun, **variables):
     """Runs a gloo rank on each node, and has the server confirm that they met there."""
-    rank = [*launch, PROGRAMS / "reporting_rank.py", 0]
-    launchers = [hosts[node].start(*rank, **variables) for node in NODES]
+    rank = [PROGRAMS / "reporting_rank.py", 0]
+    launchers = [
+        hosts[node].start(*torchrun, f"--node-rank={number}", *rank, **variables)
+        for number, node in enumerate(NODES)
+    ]
     reports = [json.loads(launcher.line()) for launcher in launchers]
     assert [report["sum"] for report in reports] == [11, 11]
-    why = hosts["node0"].run(*muster, "why", reports[0]["job"], "--json", **variables)
-    assert sorted(entry["host"] for entry in json.loads(why)["relayed_ranks"]) == NODES
+    show = ["job", "show", reports[0]["job"], "--json"]
+    job = json.loads(hosts["node0"].run(*muster, *show, **variables))
+    assert job["connections"] == 2
+    assert job["keys"] > 0
     for launcher in launchers:
         launcher.close_input()
     for launcher in launchers:
@@ -128,7 +132,7 @@ def run_job(hosts, muster, *launch, **variables):
 
 
 def launch_job(hosts, muster, python=sys.executable, **variables):
-    launch = [*muster, "run", "--job=train", "--", python, *TORCHRUN, *C10D]
+    launch = [*muster, "run", "--job=train", "--", python, *TORCHRUN]
     run_job(hosts, muster, *launch, **variables)
 
 
