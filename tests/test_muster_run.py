@@ -126,6 +126,21 @@ def test_an_old_torchrun_meets_in_the_launchers_job(hosts, server, python, route
     finish(hosts, server, launchers)
 
 
+@pytest.mark.parametrize("python", ["torch-2.3"], indirect=True)
+def test_an_old_torchruns_workers_use_their_own_relay_when_a_flag_gives_the_node_rank(
+    hosts, server, python
+):
+    # Only a node's own relay admits them.
+    line = ("muster", "run", "--job=train", "--relay-only", python, "-m", "torch.distributed.run")
+    launchers = [
+        hosts[name].start(*line, "--nnodes=2", f"--node-rank={number}", RANK, 0)
+        for number, name in enumerate(NODES)
+    ]
+    assert column(reports(*launchers), "sum") == [11, 11]
+    finish(hosts, server, launchers)
+    assert not any("without Muster" in launcher.errors for launcher in launchers)
+
+
 def test_torchrun_needs_no_node_rank_or_address_in_a_named_job(hosts, server):
     line = ("muster", "run", "--job=train", sys.executable, "-m", "torch.distributed.run")
     launchers = [hosts[name].start(*line, "--nnodes=2", RANK, 0) for name in NODES]

@@ -157,7 +157,8 @@ def test_the_command_that_a_notice_suggests_works_while_launches_share_a_name(ha
 
     for node, launcher in zip(nodes, launchers, strict=True):
         [command] = re.findall(r"See `(.*)`", launcher.errors)
-        assert f"rank 0 on {node} has waited" in hang.hosts[node].run(*command.split())
+        assert command == f"muster why {JOB}@{node}"
+        assert f"\n{JOB} is stuck" in hang.hosts[node].run(*command.split())
 
 
 def test_a_script_sets_the_wrong_world_size(hang: Hang) -> None:

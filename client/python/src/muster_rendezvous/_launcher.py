@@ -34,6 +34,9 @@ class Launcher:
         fields = text and json.loads(base64.urlsafe_b64decode(text + "=="))
         return cls(fields) if fields and fields["slurm_job"] == variable("SLURM_JOB_ID") else None
 
+    def encode(self) -> str:
+        return base64.urlsafe_b64encode(json.dumps(self.fields).encode()).decode().rstrip("=")
+
     @property
     def is_here(self) -> bool:
         """Whether this process is on the launcher's node, as its user, and not a task of srun's."""

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from .._entry_point import handler_factory
@@ -24,6 +27,7 @@ from . import in_place
 # From here on, torchrun takes its workers' address from the back end.
 _BACKEND_RELEASE_MIN = (2, 6)
 _STOCK_PORT = 29500
+_FIRST_ADDRESS = "muster/first-address"
 
 
 def install() -> None:
@@ -93,7 +97,7 @@ def _adapt(config: Any, launcher: Launcher) -> contextlib.AbstractContextManager
         if not is_fixed:
             tell(f"all {config.max_nodes} nodes must come, since {obstacle}")
         config.rdzv_configs["rank"] = node_rank
-        return contextlib.nullcontext()
+        return _learning_first_address(launcher)
 
     launcher.tell_once(
         f"torchrun runs without Muster, since {obstacle}. To go through it, start each node with "
@@ -105,6 +109,29 @@ def _adapt(config: Any, launcher: Launcher) -> contextlib.AbstractContextManager
         MUSTER_HAS_MET="0",
         TORCHELASTIC_USE_AGENT_STORE=None,
     )
+
+
+@contextlib.contextmanager
+def _learning_first_address(launcher: Launcher) -> Iterator[None]:
+    """Workers are given node 0's address, which a launcher with no node rank has not heard of."""
+    kind: Any = StaticTCPRendezvous
+    meet = kind.next_rendezvous
+
+    def next_rendezvous(handler: Any) -> object:  # noqa: ANN401
+        outcome, masters = meet(handler), launcher.fields["masters"]
+        if handler.rank == 0:
+            handler._store.set(_FIRST_ADDRESS, json.dumps(masters))
+        elif launcher.relay and launcher.fields["node_rank"] is None:
+            masters = [*masters, *json.loads(handler._store.get(_FIRST_ADDRESS))]
+            os.environ["MUSTER_LAUNCH"] = Launcher({**launcher.fields, "masters": masters}).encode()
+        return outcome
+
+    kind.next_rendezvous = next_rendezvous
+    try:
+        with environment(MUSTER_LAUNCH=os.environ["MUSTER_LAUNCH"]):
+            yield
+    finally:
+        kind.next_rendezvous = meet
 
 
 def _obstacle(backend: str) -> str | None:
