@@ -422,6 +422,8 @@ def test_other_jobs_print_the_same_and_never_reach_the_server(slurm):
     python_2 = environments.python("python-2.7")
     modules = "import sys; print(sorted({*sys.modules} - {'sitecustomize'}))"
     lines = [
+        # Otherwise it sometimes says that it waits for the step before.
+        'srun() { command srun --quiet "$@"; }',
         "srun echo a shell command",
         f"srun python -c {shlex.quote(modules)}",
         "PYTHONPATH=own srun python -c 'import theirs'",

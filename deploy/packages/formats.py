@@ -111,7 +111,7 @@ def rpm_spec(package: Package, build: Build, root: Path) -> str:
         if path.is_file():
             lines.append(f'{"%config(noreplace) " * is_setting(name)}"/{name}"')
         # Not /etc/muster: at each upgrade, rpm would undo the group and mode that postinst gave it.
-        elif re.match(r"usr/share/(doc/)?muster", name):
+        elif re.match(r"usr/(share|share/doc|libexec)/muster", name):
             lines.append(f'%dir "/{name}"')
     return "\n".join(lines) + "\n"
 
