@@ -15,6 +15,8 @@ from harness.installers import Archive, Dpkg, Rpm, release
 from harness.processes import PROGRAMS, binary, run
 from harness.sandbox import DEPLOY
 
+UNIT = "lib/systemd/system/musterd.service"
+
 # Paths that the manual names.
 OF_THE_NODE = {
     "usr/bin/muster",
@@ -28,7 +30,7 @@ OF_THE_SERVER = {
     "usr/bin/muster-bench",
     "usr/bin/musterd",
     "usr/lib/sysctl.d/90-muster.conf",
-    "usr/lib/systemd/system/musterd.service",
+    f"usr/{UNIT}",
     "usr/share/muster/examples/client.toml",
     "usr/share/muster/examples/slurm.sbatch",
     "usr/share/muster/grafana/dashboards/muster-job.json",
@@ -60,7 +62,7 @@ def files_of(listing):
 
 def serve(sandbox, root):
     """Starts the installed server. Returns it, and the operator's `muster`."""
-    unit = (root / "usr/lib/systemd/system/musterd.service").read_text()
+    [unit] = [it.read_text() for it in (root / UNIT, root / "usr" / UNIT) if it.exists()]
     [name] = re.findall(r"(?m)^StateDirectory=(.+)$", unit)
     state = root / "var/lib" / name
     state.mkdir(0o700)
@@ -77,6 +79,9 @@ def test_every_format_has_the_same_files(folder):
     for name, expected in (("muster", OF_THE_NODE), ("muster-server", OF_THE_SERVER)):
         [deb], [rpm] = folder.glob(f"{name}_*.deb"), folder.glob(f"{name}-[0-9]*.rpm")
         files = files_of(run("dpkg-deb", "--contents", deb))
+        if name == "muster-server":
+            # Under another name in the .deb, an upgrade would lose it.
+            files[f"usr/{UNIT}"] = files.pop(UNIT)
         assert expected <= files.keys()
         columns = "[%{FILEMODES:perms} %{FILEUSERNAME}/%{FILEGROUPNAME} %{FILENAMES}\n]"
         assert files_of(query(rpm, "--queryformat", columns)) == files

@@ -44,6 +44,11 @@ def deb(build: Build, trees: Path, work: Path, output: Path) -> None:
     version, architecture = package_version(build), DEBIAN_ARCHITECTURES[MACHINE]
     for package in PACKAGES:
         root = shutil.copytree(trees / package.name, work / package.name)
+        if package.is_server:
+            # Earlier packages had the unit there. Where /lib is a link to /usr/lib, dpkg would
+            # install it under the new name and then delete it under the old.
+            (root / "lib").mkdir()
+            (root / "usr/lib/systemd").rename(root / "lib/systemd")
         files = files_in(root)
         depends = [f"libc6 (>= 2.{build.glibc})"]
         depends += ["libgcc-s1"] if build.needs_libgcc else []
