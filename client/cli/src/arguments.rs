@@ -153,7 +153,7 @@ pub enum Command {
     /// Say what a job is waiting for
     #[command(after_help = WHY_EXAMPLES)]
     Why {
-        /// A live or recently ended job
+        /// A live or recently ended job, by name or by its scheduler's id
         #[arg(value_parser = name())]
         name: String,
         #[command(flatten)]
@@ -225,7 +225,7 @@ pub enum JobAction {
     },
     /// Show which ranks are on which host, their states and their exit statuses
     Roster {
-        /// A live or recently ended job
+        /// A live or recently ended job, by name or by its scheduler's id
         #[arg(value_parser = name())]
         name: String,
         /// Only the host that has this rank
@@ -236,7 +236,7 @@ pub enum JobAction {
     },
     /// Show how a job started, and which hosts were slow
     Timeline {
-        /// A live or recently ended job
+        /// A live or recently ended job, by name or by its scheduler's id
         #[arg(value_parser = name())]
         name: String,
     },

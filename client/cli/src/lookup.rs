@@ -2,15 +2,49 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::Job;
+use crate::api::{Api, Job, Target};
+use crate::failure::{Failure, Kind};
+use crate::terminal;
 
 /// Names that one message offers.
 const SUGGESTIONS_MAX: usize = 3;
 /// A longer text is no job's name, and comparing takes the product of two lengths.
 const NAME_BYTES_MAX: usize = 256;
 
+/// Asks about the job with that name or scheduler's id. If there is none, suggests near names.
+pub fn ask_about<T>(
+    api: &Api,
+    name: &str,
+    question: impl Fn(Target) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let mut refusal = match api.ask(|| question(Target::Named(name))) {
+        Err(failure) if failure.kind == Kind::NotFound => failure,
+        outcome => return outcome,
+    };
+    let Ok(list) = api.list(true) else { return Err(refusal) };
+    if let Some((job, others)) = by_schedulers_id(name, &list.value.jobs).split_first() {
+        if !others.is_empty() {
+            terminal::tell(format_args!(
+                "{} jobs have the id {name}, and this is {}; `muster job list --ended` has the rest",
+                others.len() + 1,
+                job.full_name()
+            ));
+        }
+        return api.ask(|| question(Target::Attempt(job)));
+    }
+    let near = near_names(name, &list.value.jobs);
+    if near.first() == Some(&name) {
+        // It was made between the two calls.
+        return api.ask(|| question(Target::Named(name)));
+    }
+    if !near.is_empty() {
+        refusal.message += &format!("; did you mean {}?", near.join(" or "));
+    }
+    Err(refusal)
+}
+
 /// The jobs of the scheduler's job or step `id`. The live come first, and then the newest.
-pub fn by_schedulers_id<'a>(id: &str, jobs: &'a [Job]) -> Vec<&'a Job> {
+fn by_schedulers_id<'a>(id: &str, jobs: &'a [Job]) -> Vec<&'a Job> {
     let begins_with_id = |text: &str| {
         text.strip_prefix(id).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
@@ -30,7 +64,7 @@ pub fn by_schedulers_id<'a>(id: &str, jobs: &'a [Job]) -> Vec<&'a Job> {
 }
 
 /// The names that contain `name` or are a few edits from it, nearest first.
-pub fn near_names<'a>(name: &str, jobs: &'a [Job]) -> Vec<&'a str> {
+fn near_names<'a>(name: &str, jobs: &'a [Job]) -> Vec<&'a str> {
     if name.len() > NAME_BYTES_MAX {
         return Vec::new();
     }

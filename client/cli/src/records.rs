@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::api::{Api, Job, Parameters, Target};
 use crate::arguments::{Format, HostFilter, ListFilter};
 use crate::failure::{Failure, Kind};
+use crate::lookup;
 use crate::reports::{render, warn_of_gaps};
 use crate::terminal::{escape, table};
 
@@ -44,11 +45,11 @@ fn with_newest_round<T: DeserializeOwned>(
     format: Format,
     for_people: fn(&T) -> String,
 ) -> Result<String, Failure> {
-    let ask = |target| api.ask(|| api.report::<AboutJob<T>>(target, route, query));
+    let report = |target: Target| api.report::<AboutJob<T>>(target, route, query);
     let show = |it: &AboutJob<T>| format!("{}\n{}", heading(&it.job), for_people(&it.report));
-    let (mut answer, mut of_round) = (ask(Target::Named(name))?, String::new());
+    let (mut answer, mut of_round) = (lookup::ask_about(api, name, report)?, String::new());
     let round = newest_round(api, &answer.value.job)?;
-    match round.as_ref().map(|round| ask(Target::Attempt(round))).transpose() {
+    match round.as_ref().map(|round| api.ask(|| report(Target::Attempt(round)))).transpose() {
         Ok(Some(round)) => {
             of_round = format!("\nIts workers' newest round:\n{}", show(&round.value));
             answer.json["round_job"] = round.json;

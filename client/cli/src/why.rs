@@ -9,10 +9,7 @@ use crate::reports::{render, state};
 use crate::terminal::{self, escape, table};
 
 pub fn why(api: &Api, name: &str, format: Format) -> Result<String, Failure> {
-    let mut answer = match api.ask(|| api.why(Target::Named(name))) {
-        Err(failure) if failure.kind == Kind::NotFound => look_further(api, name, failure),
-        outcome => outcome,
-    }?;
+    let mut answer = lookup::ask_about(api, name, |job| api.why(job))?;
     let round = diagnose_newest_round(api, &answer.value.job).unwrap_or_else(|failure| {
         terminal::warn(format_args!("cannot look for the job's torchrun rounds: {failure}"));
         None
@@ -32,26 +29,6 @@ pub fn why(api: &Api, name: &str, format: Format) -> Result<String, Failure> {
     }
     let headline = headline.map(|text| format!("{}\n\n", escape(&text))).unwrap_or_default();
     Ok(render(&answer, format, |_| format!("{headline}{report}")))
-}
-
-/// Takes `name` for a scheduler's id, or else adds near names to the server's `refusal`.
-fn look_further(api: &Api, name: &str, mut refusal: Failure) -> Result<Answer<Diagnosis>, Failure> {
-    let Ok(list) = api.list(true) else { return Err(refusal) };
-    if let Some((job, others)) = lookup::by_schedulers_id(name, &list.value.jobs).split_first() {
-        if !others.is_empty() {
-            terminal::tell(format_args!(
-                "{} jobs have the id {name}, and this is {}; `muster job list --ended` has the rest",
-                others.len() + 1,
-                job.full_name()
-            ));
-        }
-        return api.ask(|| api.why(Target::Attempt(job)));
-    }
-    let near = lookup::near_names(name, &list.value.jobs);
-    if !near.is_empty() {
-        refusal.message += &format!("; did you mean {}?", near.join(" or "));
-    }
-    Err(refusal)
 }
 
 /// Under torchrun, a job has only the agents. Workers meet in a job for each round.

@@ -136,7 +136,8 @@ fn join_in_time(
     thread::Builder::new().spawn(move || drop(sender.send(join()))).map_err(Failure::other)?;
     outcome.recv_timeout(patience).unwrap_or_else(|_| {
         let seconds = patience.as_secs();
-        Err(Kind::Unavailable.because(format!("{server} has not answered in {seconds} s")))
+        let cause = format!("{server}, or one of its job_ports, has not answered in {seconds} s");
+        Err(Kind::Unavailable.because(cause))
     })
 }
 

@@ -39,7 +39,7 @@ fn a_job_is_created_shown_listed_and_ended() {
 }
 
 #[test]
-fn why_finds_a_job_by_its_schedulers_id_and_suggests_near_names() {
+fn reports_find_a_job_by_its_schedulers_id_and_suggest_near_names() {
     let server = serve();
     for name in ["train@alps.4815.0.0", "slurm-77_3.0.0@alps.80.0.0", "tune@slurm-16.mpi-1f"] {
         muster(&server, "job create").arg(name).succeeds();
@@ -48,12 +48,16 @@ fn why_finds_a_job_by_its_schedulers_id_and_suggests_near_names() {
     for (id, name) in
         [("4815", "train"), ("4815.0", "train"), ("77_3", "slurm-77_3.0.0"), ("16", "tune")]
     {
-        assert_eq!(muster(&server, &format!("why {id} --json")).json()["job"]["name"], name);
+        for report in ["why", "job roster", "job timeline"] {
+            let found = muster(&server, &format!("{report} {id} --json")).json();
+            assert_eq!(found["job"]["name"], name);
+        }
     }
     for id in ["481", "4815.1", "0"] {
         muster(&server, "why").arg(id).fails(3, &format!("no job named \"{id}\"\n"));
     }
     muster(&server, "why trian").fails(3, "did you mean train?");
+    muster(&server, "job roster trian").fails(3, "did you mean train?");
 }
 
 #[test]
