@@ -66,13 +66,13 @@ async fn serve_within_bounds(stream: TcpStream, connection: &Connection, router:
     let peer = connection.peer;
     tokio::select! {
         biased;
-        () = connection.slot.evicted() => {
-            tracing::warn!(%peer, "the admin address is full, so its slowest client was closed");
-        }
         served = serve_connection(stream, connection, router) => {
             if let Err(error) = served {
                 tracing::debug!(%peer, %error, "an admin connection failed");
             }
+        }
+        () = connection.slot.evicted() => {
+            tracing::warn!(%peer, "the admin address is full, so its slowest client was closed");
         }
         true = async { sleep(CONNECTION_TIMEOUT).await; connection.deadline.expire() } => {}
     }

@@ -1,7 +1,7 @@
 //! The admin address's connections, and each requester's share of them.
 //!
-//! When all are taken and another client is waiting, the one that has kept us waiting longest loses
-//! its slot, so slow clients cannot lock others out.
+//! When all are taken and another client is waiting, one that has kept us waiting past its grace
+//! loses its slot, so slow clients cannot lock others out.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use slab::Slab;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::connection::READ_TIMEOUT;
 use crate::accounts::{Account, Holding, Resource};
 use crate::server::Requester;
 
@@ -26,6 +27,9 @@ const MEMORY_DIVISOR: u64 = 16;
 /// Many round trips, so that a launch's own crowd evicts nobody. It also sets how fast a backlog of
 /// slow clients clears: a full table of them in each such time.
 const GRACE: Duration = Duration::from_millis(250);
+/// A requester with no more slots than this is no part of the crowd, so another's storm does not
+/// shorten its time. The spare slots always have only [`GRACE`].
+const FEW: u64 = 4;
 
 pub struct ConnectionSlots {
     reserved: u64,
@@ -37,7 +41,7 @@ pub struct ConnectionSlots {
 #[derive(Default)]
 struct Table {
     occupants: Slab<Occupant>,
-    /// Those that we wait for, the longest first.
+    /// Those that we wait for, by the end of their grace.
     idle: BTreeSet<(Instant, usize)>,
     claims: HashMap<Requester, u64>,
     claimed: u64,
@@ -45,7 +49,7 @@ struct Table {
 
 #[derive(Default)]
 struct Occupant {
-    idle_since: Option<Instant>,
+    grace_end: Option<Instant>,
     claim: Option<(Requester, u64)>,
     evicted: Arc<Notify>,
 }
@@ -82,7 +86,7 @@ impl ConnectionSlots {
         }
     }
 
-    /// Failing that, it evicts the idlest if its grace is over, and says when to try again.
+    /// Failing that, it evicts one whose grace is over, and says when to try again.
     fn try_take(self: &Arc<Self>) -> Result<Slot, Duration> {
         let (mut table, now) = (self.table.lock(), Instant::now());
         if (table.occupants.len() as u64) < self.capacity() {
@@ -92,7 +96,7 @@ impl ConnectionSlots {
             return Ok(Slot { slots: self.clone(), index, evicted });
         }
         match table.idle.first() {
-            Some(&(since, _)) if now < since + GRACE => return Err(since + GRACE - now),
+            Some(&(grace_end, _)) if now < grace_end => return Err(GRACE.min(grace_end - now)),
             Some(&(_, index)) => table.occupants[index].evicted.notify_one(),
             None => {}
         }
@@ -102,10 +106,14 @@ impl ConnectionSlots {
 
 impl Table {
     fn set_idle(&mut self, index: usize, since: Option<Instant>) {
-        if let Some(before) = std::mem::replace(&mut self.occupants[index].idle_since, since) {
+        let occupant = &mut self.occupants[index];
+        let held = occupant.claim.as_ref().and_then(|(requester, _)| self.claims.get(requester));
+        let grace = if held.is_some_and(|&held| held <= FEW) { READ_TIMEOUT } else { GRACE };
+        let grace_end = since.map(|since| since + grace);
+        if let Some(before) = std::mem::replace(&mut occupant.grace_end, grace_end) {
             self.idle.remove(&(before, index));
         }
-        self.idle.extend(since.map(|since| (since, index)));
+        self.idle.extend(grace_end.map(|grace_end| (grace_end, index)));
     }
 
     fn unclaim(&mut self, index: usize) {
@@ -117,8 +125,17 @@ impl Table {
 }
 
 impl Slot {
+    /// Poll this after the connection. If the client has spoken meanwhile, the delay was ours.
     pub async fn evicted(&self) {
-        self.evicted.notified().await;
+        loop {
+            self.evicted.notified().await;
+            tokio::task::yield_now().await;
+            let grace_end = self.slots.table.lock().occupants[self.index].grace_end;
+            if grace_end.is_some_and(|grace_end| grace_end <= Instant::now()) {
+                return;
+            }
+            self.slots.vacated.notify_one();
+        }
     }
 
     /// Counts this connection as `slots` of the requester's, if its share allows.
@@ -183,6 +200,32 @@ mod tests {
         drop((storms, newcomers));
         let table = slots.table.lock();
         assert!(table.claims.is_empty() && table.idle.is_empty() && table.claimed == 0);
+    }
+
+    #[test]
+    fn a_storm_and_the_unheard_are_evicted_before_a_requester_with_few_connections() {
+        let slots = ConnectionSlots::new(100 + SPARE, Account::server());
+        let bystander = slots.try_take().unwrap();
+        bystander.claim(&Requester::Operator, 1).unwrap();
+        bystander.note_progress();
+        let storm = fill(&slots, &Requester::Stranger);
+        storm.iter().for_each(Slot::note_progress);
+        let _unheard = slots.try_take().unwrap();
+        assert_eq!(slots.table.lock().idle.last().unwrap().1, bystander.index);
+    }
+
+    #[tokio::test]
+    async fn a_client_that_has_spoken_since_it_was_chosen_is_not_evicted() {
+        let slots = ConnectionSlots::new(SPARE, Account::server());
+        let slot = slots.try_take().unwrap();
+        slot.evicted.notify_one();
+        let is_evicted = slot.keep_during(async {
+            tokio::select! {
+                () = slot.evicted() => true,
+                () = slots.vacated.notified() => false,
+            }
+        });
+        assert!(!is_evicted.await);
     }
 
     #[test]
