@@ -1,7 +1,7 @@
 //! The allocator, set so that the process's size follows what jobs are charged.
 //!
 //! glibc's keeps what each thread has freed for that thread, so the process grew to several times
-//! `memory_max`. `docs/performance.md` compares the two.
+//! `memory_max`. `docs/performance.md` has this one's figures.
 
 pub use mimalloc::MiMalloc as Allocator;
 
