@@ -4,8 +4,12 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from harness.job_api import JobApi
+from harness.musterd import Musterd
 from harness.networks import Network
-from harness.processes import binary, run
+from harness.processes import PROGRAMS, binary, run
 
 
 def test_a_boot_storm_of_16384_ranks_completes_three_times_back_to_back(io):
@@ -33,6 +37,18 @@ def test_stock_and_another_musterd_are_started_and_measured():
     for result in (stock, ours):
         assert result["server_cpu_seconds"]["median"] > 0
         assert result["server_memory_growth_bytes"]["median"] > 0
+
+
+@pytest.mark.slow
+def test_a_launch_passes_if_its_job_ends_before_a_node_has_read_its_release(tmp_path):
+    library = tmp_path / "slow_reads.so"
+    run("cc", "-shared", "-fPIC", "-o", library, PROGRAMS / "slow_reads.c")
+    with Musterd(io="epoll") as server:
+        host, port = server.admin
+        load = ["--scenario=launch", "--ranks=2", f"--target=http://{host}:{port}", "--json"]
+        report = json.loads(run(binary("bench"), *load, LD_PRELOAD=str(library)))
+        assert JobApi(server).leased() == {}
+    assert [result["ranks"] for result in report["results"]] == [2]
 
 
 def test_loopback_gives_more_addresses_when_ports_run_short():

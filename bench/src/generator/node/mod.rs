@@ -87,10 +87,18 @@ impl<L: NodeLink> Node<'_, L> {
             self.ranks.check()?;
             match outcome {
                 Err(error) if error.is::<io::Error>() && was_killed() => self.come_back().await?,
+                // The last release ends the job, so the close can come with its answer.
+                Err(error) if error.is::<io::Error>() && self.is_released()? => break,
                 outcome => outcome?,
             }
         }
         Ok(())
+    }
+
+    fn is_released(&mut self) -> Result<bool> {
+        let Some(launcher) = &mut self.launcher else { return Ok(false) };
+        launcher.advance(&mut self.relay, self.thread.start.elapsed())?;
+        Ok(launcher.is_released())
     }
 
     async fn turn(&mut self) -> Result<()> {
